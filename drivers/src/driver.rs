@@ -26,11 +26,12 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Reads it for the bench's own checks, as before and after each command. Of the fields that are
     /// not `needed`, a driver may leave out those that are large or slow, and give as `BAD` those
-    /// that have lately been silent.
+    /// that have lately been silent. With `only`, it may leave out all that are not named there.
     async fn read_briefly(
         &self,
         resource: &ResourceId,
         _needed: &BTreeSet<String>,
+        _only: Option<&BTreeSet<String>>,
     ) -> Result<Sample, DriverError> {
         self.read(resource).await
     }

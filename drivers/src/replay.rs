@@ -111,13 +111,22 @@ impl History {
                 .map_err(|error| format!("its manifest cannot be read: {error}"))?;
             self.describe(manifest.description, receipt.state_revision_after)?;
         }
-        let (Some(contract), Some(revision), Some(state)) = (
+        let (Some(contract), Some(revision), Some(mut state)) = (
             &self.contract,
             receipt.state_revision_after,
             receipt.vendor.fabric.state,
         ) else {
             return Ok(());
         };
+        if let Some(carried) = receipt.vendor.fabric.carried {
+            // Its values were too many for the receipt.
+            if carried.state.is_empty() {
+                return Ok(());
+            }
+            for (resource, fields) in carried.state {
+                state.entry(resource).or_default().extend(fields);
+            }
+        }
         if receipt
             .state_hash_after
             .is_some_and(|hash| hash != contract.state_hash(&state))
@@ -130,6 +139,15 @@ impl History {
         // Only a hash ties a state to its receipt, so a state without one is skipped.
         if receipt.state_hash_after.is_none() || self.states.contains_key(&revision) {
             return Ok(());
+        }
+        // A write does not read the fields that change by themselves, so they have no value here.
+        for resource in &contract.description().resources {
+            let drifting = resource.hash_exclusions.iter();
+            let drifting = drifting.map(|pointer| pointer.trim_start_matches('/'));
+            let fields = state.entry(resource.resource_id.clone()).or_default();
+            for field in drifting.filter(|it| resource.fields().any(|(name, _)| name == it)) {
+                fields.entry(field).or_insert(serde_json::Value::Null);
+            }
         }
         self.state_bytes += json::to_raw(&state).get().len();
         if self.states.len() == MAX_STATES || self.state_bytes > MAX_STATE_BYTES {
@@ -193,8 +211,7 @@ fn as_replay(mut device: Description, source: &DeviceId, end: Head) -> Descripti
         .fidelity
         .into_iter()
         .flat_map(|fidelity| fidelity.gaps);
-    let gap =
-        "Only the state at each recorded revision: nothing in between, and no wall-clock pacing.";
+    let gap = "Only the state as last read at each recorded revision: nothing in between, and no wall-clock pacing.";
     device.fidelity = Some(Fidelity {
         engine: "replay".to_owned(),
         fidelity_level: FidelityLevel::F0,

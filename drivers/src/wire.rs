@@ -6,6 +6,7 @@
 mod condition;
 mod conversion;
 mod decimal;
+mod expected;
 mod extraction;
 mod field;
 mod kind;
@@ -26,6 +27,7 @@ use fabric_schemas::json;
 
 pub use self::condition::Condition;
 pub use self::conversion::{Conversion, NoValue, Table, Term};
+pub use self::expected::Expected;
 pub use self::extraction::spellings;
 pub use self::field::{ByteOrder, Commands, Field, Format, Identity};
 pub use self::kind::Kind;
@@ -207,6 +209,8 @@ pub struct Reply {
     /// What the instrument holds against its own value, such as an alarm. A value that comes with
     /// this is uncertain.
     pub doubt: Option<String>,
+    /// Of a command: the value that was read back in place of an acknowledgement.
+    pub shown: Option<serde_json::Value>,
 }
 
 impl From<String> for Reply {

@@ -284,6 +284,14 @@ pub struct VendorFields {
     pub other: Object,
 }
 
+/// Fields as the bench had last read them before a write.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Carried {
+    /// When the oldest of them was read.
+    pub read_at: Timestamp,
+    pub state: DeviceState,
+}
+
 /// `x-vendor.fabric`: what lets the record be read without its caller.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -324,9 +332,12 @@ pub struct Origin {
     pub verification: Option<Verification>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<Step>,
-    /// The device's state at `state_revision_after`, when the revision advanced and it was read.
+    /// What was read of the device after the act, if the revision advanced or something is `carried`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<DeviceState>,
+    /// The rest of what `state_hash_after` covers, which a write does not read again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carried: Option<Carried>,
     /// The caller's, or else that of the command's trace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<String>,

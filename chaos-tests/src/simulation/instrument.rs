@@ -71,9 +71,12 @@ impl Instrument {
         let latency = if is_release { RELEASE_LATENCY } else { LATENCY };
         executor.sleep(executor.latency(latency)).await;
         let reply = match call {
-            DriverCall::Read(_) | DriverCall::Sample(_) => {
-                DriverReply::Sample(Ok(self.state().into()))
+            DriverCall::Read(read) => {
+                let mut state = self.state();
+                state.retain(|field, _| read.asks_for(field));
+                DriverReply::Sample(Ok(state.into()))
             }
+            DriverCall::Sample(_) => DriverReply::Sample(Ok(self.state().into())),
             DriverCall::Interlocks => DriverReply::Interlocks(Default::default()),
             DriverCall::Execute(command) => {
                 DriverReply::Executed(self.execute(&command, cancel).await.map(Into::into))

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::describe::READ_CLASSES;
-use super::file::{Action, File, Input, Kind, Resource};
+use super::file::{Action, File, Input, Kind, Property, Resource};
 use super::outputs::{self, AcceptedAction};
 use super::run::{Run, Scale};
 use super::state::{Scope, StateReader};
@@ -22,7 +22,7 @@ use super::{arrays, stop, world};
 use crate::faults::{FAULT_INJECT, Injection};
 use crate::latest::Latest;
 use crate::turns::Turns;
-use crate::wire::{Commands, Encoded, Field, Line, Message, Outgoing, Pattern, Protocol};
+use crate::wire::{Commands, Encoded, Expected, Field, Line, Message, Outgoing, Pattern, Protocol};
 use crate::wire::{Reader, Reading};
 use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample, SampleRead};
 
@@ -140,18 +140,19 @@ impl ProfileDriver {
         commands.send.iter().map(order).collect()
     }
 
+    /// Returns what it read to see that the write had arrived, if that can serve as its readback.
     async fn write(
         &self,
         resource: &Resource,
         patch: &Object,
         mut run: Run<'_>,
-    ) -> Result<(), DriverError> {
+    ) -> Result<Option<Object>, DriverError> {
         if let Some(state) = self.models.lock().get_mut(&resource.name) {
             run.check()?;
             state.extend(patch.clone());
-            return Ok(());
+            return Ok(None);
         }
-        let mut orders = Vec::new();
+        let (mut orders, mut last) = (Vec::new(), None);
         for property in &resource.properties {
             let (name, wire) = (&property.name, &property.wire);
             if let (Some(value), Some(set)) = (patch.get(name), &wire.set) {
@@ -165,24 +166,36 @@ impl ProfileDriver {
                     timeout_ms: wire.timeout_ms,
                     ..self.order(set, wire.ack.as_ref(), &spell)?
                 });
+                last = Some((property, value));
             }
         }
-        run.actuate(&orders).await?;
-        self.confirm_arrival(&orders, &run).await
+        if let Some((order, (property, value))) = orders.last_mut().zip(last) {
+            order.expected = expected(property, value);
+        }
+        let replied = run.actuate(&orders).await?.shown;
+        let shown = self.confirm_arrival(&orders, &run).await?.or(replied);
+        let name = last.map(|(property, _)| property.name.clone());
+        Ok(name.zip(shown).map(|field| Object::from_iter([field])))
     }
 
     /// A line of text goes out whether or not an instrument is there. If nothing answered the
-    /// last one, the answer to a query after it shows that it arrived.
+    /// last one, the answer to a query after it shows that it arrived. That query is its readback
+    /// if it can be, and the value is then returned.
     async fn confirm_arrival(
         &self,
         orders: &[Outgoing<'_>],
         run: &Run<'_>,
-    ) -> Result<(), DriverError> {
+    ) -> Result<Option<Value>, DriverError> {
         let last = self.file.text.as_ref().zip(orders.last());
-        if last.is_some_and(|(text, order)| !text.is_answered(&order.to, order.ack)) {
+        let Some((_, order)) = last.filter(|(text, it)| !text.is_answered(&it.to, it.ack)) else {
+            return Ok(None);
+        };
+        let Some(expected) = order.expected else {
             run.hear_any(self.file.harmless_readings()).await?;
-        }
-        Ok(())
+            return Ok(None);
+        };
+        let read = run.observe(&[(expected.kind, expected.field)]).await?;
+        Ok(read.first().and_then(Reading::value).cloned())
     }
 
     /// Sends an action's commands and waits for its end. Returns the outputs in their reply.
@@ -216,7 +229,7 @@ impl ProfileDriver {
         let given = outputs::replied(action, reply, &self.credentials)?;
         let ended = match ending {
             Some(ending) => run.follow(action, ending, input).await,
-            None => self.confirm_arrival(&orders, run).await,
+            None => self.confirm_arrival(&orders, run).await.map(drop),
         };
         let taken = AcceptedAction {
             given: given.clone(),
@@ -232,7 +245,7 @@ impl ProfileDriver {
     async fn with_state_hash(&self, mut output: Output) -> Result<Output, DriverError> {
         for resource in &self.description.resources {
             let read = self
-                .read_briefly(&resource.resource_id, &BTreeSet::new())
+                .read_briefly(&resource.resource_id, &BTreeSet::new(), None)
                 .await;
             let lost = |error| DriverError::Unknown(format!("it was stepped, and then {error}"));
             let hash = world::state_hash(resource, read.map_err(lost)?.state);
@@ -318,6 +331,19 @@ impl ProfileDriver {
     }
 }
 
+/// None unless the property is read back at once, and with one query.
+fn expected<'a>(property: &'a Property, value: &'a Value) -> Option<Expected<'a>> {
+    let readback = property.readback.as_ref()?;
+    let expected = Expected {
+        kind: property.kind,
+        field: &property.wire,
+        tolerance: readback.tolerance,
+        value,
+    };
+    let is_at_once = readback.settle_ms == 0 && readback.state_field.is_none();
+    (is_at_once && expected.query().is_some()).then_some(expected)
+}
+
 fn spelled(name: &str, field: &Field, value: &Value) -> Result<Encoded, String> {
     (field.spell(value)).map_err(|why| format!("{name} {why}"))
 }
@@ -336,8 +362,10 @@ impl Driver for ProfileDriver {
         &self,
         resource: &ResourceId,
         needed: &BTreeSet<String>,
+        only: Option<&BTreeSet<String>>,
     ) -> Result<Sample, DriverError> {
-        self.read_state(resource, Scope::Brief(needed)).await
+        self.read_state(resource, Scope::Brief { needed, only })
+            .await
     }
 
     async fn sample(
@@ -371,8 +399,10 @@ impl Driver for ProfileDriver {
         let (id, input) = (command.capability_id(), command.fields());
         let resource = self.resource(command.resource())?;
         if *id == CapabilityId::CONFIGURE {
-            self.write(resource, input, run).await?;
-            return Ok(Output::default());
+            return Ok(Output {
+                shown: self.write(resource, input, run).await?,
+                ..Output::default()
+            });
         }
         if let Some(action) = resource.actions.iter().find(|a| a.capability == *id) {
             return self.act(command, action, run).await;

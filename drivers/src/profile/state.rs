@@ -31,20 +31,28 @@ const INTERLOCK_PATIENCE: Duration = Duration::from_millis(1500);
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     Whole,
-    /// The bench's own checks, which cannot do without these fields.
-    Brief(&'a BTreeSet<String>),
+    /// The bench's own checks.
+    Brief {
+        /// It cannot do without these fields.
+        needed: &'a BTreeSet<String>,
+        /// Of the others, it has a use for these. None stands for all.
+        only: Option<&'a BTreeSet<String>>,
+    },
     Sample(&'a SampleRead, &'a Execution),
 }
 
 impl Scope<'_> {
     fn needs(self, property: &Property) -> bool {
-        matches!(self, Self::Brief(needed) if needed.contains(&property.name))
+        matches!(self, Self::Brief { needed, .. } if needed.contains(&property.name))
     }
 
     fn includes(self, property: &Property) -> bool {
         match self {
             Self::Whole => true,
-            Self::Brief(_) => self.needs(property) || !property.is_costly(),
+            Self::Brief { only, .. } => {
+                let is_of_use = only.is_none_or(|it| it.contains(&property.name));
+                self.needs(property) || is_of_use && !property.is_costly()
+            }
             Self::Sample(read, _) => read.fields.contains(&property.name),
         }
     }
@@ -96,7 +104,7 @@ impl Trouble {
             _ if self.costs_connection && line.is_watched() => return false,
             // One lost reply may be chance.
             _ if self.times == 1 => Duration::ZERO,
-            Scope::Brief(_) => PAUSE_OF_BRIEF_READS,
+            Scope::Brief { .. } => PAUSE_OF_BRIEF_READS,
             Scope::Whole if line.commands() != self.commands => Duration::ZERO,
             Scope::Whole | Scope::Sample(..) => growing.min(LONGEST_PAUSE),
         };
@@ -124,7 +132,9 @@ impl StateReader {
     ) -> Result<Turn<'a>, DriverError> {
         let mut line = match scope {
             Scope::Whole => turns.take().await,
-            Scope::Brief(_) => take_soon(turns, &self.command_waits, millis(BRIEF_WAIT_MS)).await,
+            Scope::Brief { .. } => {
+                take_soon(turns, &self.command_waits, millis(BRIEF_WAIT_MS)).await
+            }
             Scope::Sample(_, execution) => tokio::select! {
                 biased;
                 () = execution.cancelled() => return Err(DriverError::Cancelled),

@@ -7,6 +7,7 @@ mod manual;
 mod mistakes;
 mod outcomes;
 mod quality;
+mod readbacks;
 mod sampling;
 mod shared_ports;
 mod stops;

@@ -2,6 +2,7 @@
 
 mod completion;
 mod error_queue;
+mod readback;
 mod steps;
 
 use std::path::PathBuf;
@@ -51,6 +52,8 @@ pub struct Terminal {
     /// A reply never came, and with no identity query to mark the place, it may come yet.
     is_reply_owed: bool,
     refused_reply: Option<String>,
+    /// Whether the instrument says nothing to a command that it takes. None until one was sent.
+    is_silent_after_commands: Option<bool>,
 }
 
 /// Whether any text of the profile has XON or XOFF in it, as a prompt or a word may.
@@ -114,6 +117,7 @@ impl Terminal {
             stop_preemptions: 0,
             is_reply_owed: false,
             refused_reply: None,
+            is_silent_after_commands: None,
             settings,
             gpib,
         })
@@ -266,7 +270,9 @@ impl Terminal {
         }
         wait.await;
         let Some(complete) = settings.complete.as_ref().filter(|_| waits_for_work) else {
-            return exchange.follow_up(command, is_stop, timeout_ms).await;
+            let said = exchange.follow_up(command, is_stop, timeout_ms).await?;
+            self.note_said(&said);
+            return Ok(said);
         };
         exchange.skip_prompt_or_echo(command).await?;
         self.await_completion(complete).await?;
@@ -275,6 +281,9 @@ impl Terminal {
 
     /// Sends a command, and finds out whether the instrument refused it.
     async fn command(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
+        if let Some(expected) = self.readback_of(order) {
+            return self.command_and_read(order, expected).await;
+        }
         let reply = self.deliver(order).await?;
         self.rule_out_refusal(&order.to, &reply)?;
         if order.ack.is_some_and(|ack| !ack.matches(&reply)) {

@@ -64,6 +64,8 @@ pub struct Outgoing<'a> {
     pub timeout_ms: Option<u32>,
     /// It is answered as soon as it is accepted, and the driver then asks how far it is.
     pub is_followed: bool,
+    /// What a read must show next. A transport may ask that, to learn that the command arrived.
+    pub expected: Option<super::Expected<'a>>,
 }
 
 impl<'de> Deserialize<'de> for Message {
@@ -238,6 +240,7 @@ impl Message {
             before: &[],
             timeout_ms: None,
             is_followed: false,
+            expected: None,
         })
     }
 }

@@ -91,6 +91,15 @@ pub struct StateRead {
     /// Present if the bench reads for its own checks: the fields that it cannot do without. The
     /// driver need not wait for another that is slow or silent.
     pub needed: Option<BTreeSet<String>>,
+    /// Present if, beside those, it has a use for these fields only.
+    pub only: Option<BTreeSet<String>>,
+}
+
+impl StateRead {
+    pub fn asks_for(&self, field: &str) -> bool {
+        self.only.as_ref().is_none_or(|it| it.contains(field))
+            || self.needed.as_ref().is_some_and(|it| it.contains(field))
+    }
 }
 
 #[derive(Debug)]

@@ -2,6 +2,7 @@
 
 mod activity;
 mod instrument;
+mod known;
 mod lock;
 mod main_reading;
 mod operation;
@@ -24,7 +25,7 @@ use serde_json::{Value, json};
 
 use self::activity::Activity;
 pub use self::activity::Controller;
-pub use self::instrument::{GAVE_WAY, read_timed_out};
+pub use self::instrument::{Fields, GAVE_WAY, read_timed_out};
 pub use self::instrument::{Instrument, PendingInterlocks, PendingRead, PendingScan, Scan};
 use self::lock::Locks;
 use self::operation::OpenCommands;
@@ -270,11 +271,16 @@ impl Device {
         self.advance_revision(receipt, changed(receipt.state_hash_after));
         for (resource, state) in after.states() {
             let revision = self.record.revision;
-            (self.instrument).announce(resource, state, after.began, revision, cx);
+            let read = (after.began, after.is_partial);
+            (self.instrument).announce(resource, state, read, revision, cx);
         }
-        if receipt.state_revision_after != receipt.state_revision_before {
-            receipt.vendor.fabric.state = after.recordable();
+        let has_advanced = receipt.state_revision_after != receipt.state_revision_before;
+        let origin = &mut receipt.vendor.fabric;
+        origin.state = None;
+        if has_advanced || after.carried.is_some() {
+            origin.state = after.recordable();
         }
+        origin.carried = after.recordable_carried();
     }
 
     pub fn event(&self, stream: Stream, payload: Value, cx: &Context) -> Event {

@@ -29,11 +29,11 @@ use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestam
 
 pub use self::cuts::UntoldCuts;
 pub use self::guards::{Readings, Shown, guarded_fields, read_back, why_not_good};
-pub use self::guards::{is_slew, passes_after, present_number};
+pub use self::guards::{is_slew, may_show, passes_after, present_number};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
 pub use self::output::{Aim, Left, Output, Owner};
 pub use self::release::{Release, check_release};
-pub use self::settings::excess;
+pub use self::settings::{excess, settings_put_to_work};
 use self::showing::SafeFields;
 pub use self::showing::Showing;
 pub use self::twin::Twin;

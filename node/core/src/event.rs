@@ -200,6 +200,7 @@ pub struct HashedOutput {
     pub(crate) text: (Digest, Vec<u8>),
     pub(crate) artifacts: Vec<(Digest, Artifact)>,
     pub(crate) seed: Option<u64>,
+    pub(crate) shown: Option<fabric_schemas::Object>,
     verdict: Option<Result<(), MhsError>>,
 }
 
@@ -220,6 +221,7 @@ impl From<Output> for HashedOutput {
             text: (Digest::of_bytes(&text), text),
             artifacts: output.artifacts.into_iter().map(hash).collect(),
             seed: output.seed,
+            shown: output.shown,
             verdict: None,
         }
     }

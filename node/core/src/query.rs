@@ -119,7 +119,8 @@ impl Read {
         };
         Some(sample.map(|sample| {
             let resource = &self.read.resource;
-            trips::notice(device, [(resource, &sample.state)], self.read.began, cx);
+            let read = (self.read.began, false);
+            trips::notice(device, [(resource, &sample.state)], read, cx);
             (device.installed()).reading(resource, sample, self.revision, self.asked_at)
         }))
     }

@@ -24,5 +24,6 @@ mod switching_off;
 mod trips;
 mod unknowns;
 mod world;
+mod writes;
 
 use crate::Rules;

@@ -54,6 +54,9 @@ pub struct Output {
     pub artifacts: Vec<Artifact>,
     /// The seed that the outcome depends on.
     pub seed: Option<u64>,
+    /// Fields that were read after a write, to see that it had arrived. The bench need not read
+    /// them again.
+    pub shown: Option<Object>,
 }
 
 impl From<Value> for Output {

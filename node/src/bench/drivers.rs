@@ -211,7 +211,9 @@ async fn make_call(
         async |command| contained(async { driver.execute(command, &execution()).await }).await;
     match call {
         DriverCall::Read(read) => DriverReply::Sample(match &read.needed {
-            Some(needed) => contained(driver.read_briefly(&read.resource, needed)).await,
+            Some(needed) => {
+                contained(driver.read_briefly(&read.resource, needed, read.only.as_ref())).await
+            }
             None => contained(driver.read(&read.resource)).await,
         }),
         DriverCall::Sample(read) => {

@@ -118,7 +118,7 @@ async fn large_outputs_are_kept_by_digest_beside_the_receipt() {
     rig.instrument.next(Next::Gives(Output {
         value: value.clone(),
         artifacts,
-        seed: None,
+        ..Output::default()
     }));
     let receipt = rig.send(&rig.dose(1.0)).await;
 

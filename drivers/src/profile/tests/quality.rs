@@ -17,7 +17,7 @@ const MEASURED: &str = "[[resource.property]]\nname = 'volts'\nunit = 'V'\nwire.
 async fn read_briefly(rig: &Rig, needed: &[&str]) -> Sample {
     let needed: BTreeSet<_> = needed.iter().map(ToString::to_string).collect();
     let main = ResourceId::literal("main");
-    rig.driver.read_briefly(&main, &needed).await.unwrap()
+    rig.driver.read_briefly(&main, &needed, None).await.unwrap()
 }
 
 #[tokio::test]

@@ -313,7 +313,7 @@ async fn a_list_of_numbers_is_an_array_with_its_unit_and_is_read_only_when_asked
     );
     let brief = rig
         .driver
-        .read_briefly(&resource.resource_id, &[].into())
+        .read_briefly(&resource.resource_id, &[].into(), None)
         .await;
     assert!(brief.unwrap().state.is_empty() && fake.heard().is_empty());
     assert_eq!(rig.value("trace").await, json!(numbers));

@@ -97,7 +97,7 @@ impl Devices {
         let id = installed.id().clone();
         if let Some(&slot) = self.slots.get(&id) {
             let device = &mut self.touch(slot).device;
-            device.instrument.installed = installed;
+            device.instrument.install(installed);
             device.service = Service::Serving;
             return (slot, false);
         }

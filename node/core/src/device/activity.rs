@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use fabric_schemas::SessionId;
 
 use crate::context::{Context, Stamp};
+use crate::envelope::Interlocks;
 use crate::event::Route;
 
 #[derive(Default)]
@@ -15,6 +16,7 @@ pub struct Activity {
     last_change: Option<Stamp>,
     last_status_read: Option<Instant>,
     last_unknown: Option<Instant>,
+    interlocks: Option<(Instant, Interlocks)>,
 }
 
 /// The sender of the latest effectful command: whom the watchdog and the link-loss policy wait for.
@@ -76,6 +78,15 @@ impl Activity {
 
     pub fn note_unknown(&mut self, cx: &Context) {
         self.last_unknown = Some(cx.now.instant);
+    }
+
+    /// When a command last read the interlocks, and what it found.
+    pub fn interlocks(&self) -> Option<&(Instant, Interlocks)> {
+        self.interlocks.as_ref()
+    }
+
+    pub fn note_interlocks(&mut self, states: &Interlocks, cx: &Context) {
+        self.interlocks = Some((cx.now.instant, states.clone()));
     }
 
     /// Whether a status may read the device now. It may once in each `period` without a change.

@@ -8,10 +8,13 @@ use fabric_envelope::contract::{BindingContract, Checked, Contract};
 use fabric_envelope::instrument::{DriverError, Sample, SampleRead};
 use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::DeviceState;
+use fabric_schemas::receipt::Carried;
 use fabric_schemas::status::MainReading;
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
+use serde_json::Value;
 
+use super::known::KnownState;
 use super::main_reading;
 use crate::action::{Action, DriverCall, DriverRequest, StateRead};
 use crate::config::{DriverId, Installed};
@@ -40,8 +43,33 @@ pub struct Instrument {
     is_unreachable: bool,
     /// With the beginning of its read, which is also when it had its `age_ms`.
     main_reading: Option<(Stamp, MainReading)>,
-    /// For each resource whose sample is waiting: what other reads have shown of it since.
-    kept: BTreeMap<ResourceId, Option<Result<Sample, MhsError>>>,
+    known: KnownState,
+    awaited: BTreeMap<ResourceId, AwaitedSample>,
+}
+
+/// A sample that is waiting for its turn, and that any other read of its fields can stand in for.
+struct AwaitedSample {
+    fields: BTreeSet<String>,
+    /// A write has added them to its own read. If that did not do, the next write's would not.
+    was_tried: bool,
+    reading: Option<Result<Sample, MhsError>>,
+}
+
+/// Some fields of some resources.
+#[derive(Default)]
+pub struct Fields(BTreeMap<ResourceId, BTreeSet<String>>);
+
+impl Fields {
+    pub fn add(&mut self, resource: &ResourceId, fields: impl IntoIterator<Item: Into<String>>) {
+        for field in fields {
+            let named = self.0.entry(resource.clone()).or_default();
+            named.insert(field.into());
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 impl Instrument {
@@ -52,8 +80,57 @@ impl Instrument {
             announced: BTreeMap::new(),
             is_unreachable: false,
             main_reading: None,
-            kept: BTreeMap::new(),
+            known: KnownState::default(),
+            awaited: BTreeMap::new(),
         }
+    }
+
+    /// At a reload.
+    pub fn install(&mut self, installed: Arc<Installed>) {
+        self.installed = installed;
+        self.known.forget();
+    }
+
+    pub fn known(&self) -> &KnownState {
+        &self.known
+    }
+
+    /// The hash of the state as it was last read, if all of that is recent.
+    pub fn known_hash(&mut self, cx: &Context) -> Option<Digest> {
+        self.known.hash(&self.installed.config.rules.contract, cx)
+    }
+
+    /// What has been read `since`, with the rest of the state carried. None if that is not known.
+    pub fn recall(&mut self, since: Stamp, cx: &Context) -> Option<Scan> {
+        let hash = self.known_hash(cx)?;
+        let contract = &self.installed.config.rules.contract;
+        let (read, carried) = self.known.split(contract, since);
+        let readings = read.into_iter().map(|(id, it)| (id, Ok(it.into())));
+        Some(Scan {
+            readings: readings.collect(),
+            began: since,
+            aged_at: cx.now.instant,
+            is_partial: true,
+            carried,
+            known_hash: Some(hash),
+        })
+    }
+
+    /// Holds a reading to its schema, and remembers it.
+    pub fn take_in(
+        &mut self,
+        resource: &ResourceId,
+        sample: &Sample,
+        (began, is_partial): (Stamp, bool),
+        cx: &Context,
+    ) -> Result<(), MhsError> {
+        let contract = &self.installed.config.rules.contract;
+        contract.check_state(resource, &sample.state)?;
+        if let Some(resource) = contract.description().resource(resource) {
+            self.known.enter(resource, sample, began, !is_partial, cx);
+        }
+        self.note_main_reading(resource, sample, began);
+        Ok(())
     }
 
     /// By its latest read.
@@ -118,14 +195,32 @@ impl Instrument {
         self.begin_call(resource, DriverCall::Sample(read), deadline, cx)
     }
 
-    /// Has the result of the next read of a resource kept, unless that is the sampler's own.
-    pub fn keep_next_reading(&mut self, resource: &ResourceId) {
-        self.kept.insert(resource.clone(), None);
+    /// Has the result of the next read of these fields kept, unless that is the sampler's own.
+    pub fn keep_next_reading(&mut self, resource: &ResourceId, fields: &BTreeSet<String>) {
+        let awaited = AwaitedSample {
+            fields: fields.clone(),
+            was_tried: false,
+            reading: None,
+        };
+        self.awaited.insert(resource.clone(), awaited);
+    }
+
+    pub fn keep_no_reading(&mut self, resource: &ResourceId) {
+        self.awaited.remove(resource);
+    }
+
+    /// Adds to a write's read what the sampler is waiting for, since that gives way to writes.
+    pub fn add_awaited(&mut self, fields: &mut Fields) {
+        for (resource, awaited) in &mut self.awaited {
+            if awaited.reading.is_none() && !std::mem::replace(&mut awaited.was_tried, true) {
+                fields.add(resource, &awaited.fields);
+            }
+        }
     }
 
     pub fn take_kept_reading(&mut self, resource: &ResourceId) -> Option<Result<Sample, MhsError>> {
-        self.kept.get(resource)?.as_ref()?;
-        self.kept.remove(resource).flatten()
+        self.awaited.get(resource)?.reading.as_ref()?;
+        self.awaited.remove(resource)?.reading
     }
 
     /// For a caller. The read ends at its deadline, so that reads which nobody waits for do not
@@ -136,7 +231,7 @@ impl Instrument {
         deadline: Instant,
         cx: &mut Context,
     ) -> PendingRead {
-        self.begin_read(resource, None, Some(deadline), cx)
+        self.begin_read(resource, None, None, Some(deadline), cx)
     }
 
     /// For a check of the bench's own, which needs only these fields.
@@ -147,19 +242,21 @@ impl Instrument {
         deadline: Option<Instant>,
         cx: &mut Context,
     ) -> PendingRead {
-        self.begin_read(resource, Some(needed), deadline, cx)
+        self.begin_read(resource, Some(needed), Some(BTreeSet::new()), deadline, cx)
     }
 
     fn begin_read(
         &self,
         resource: &ResourceId,
         needed: Option<BTreeSet<String>>,
+        only: Option<BTreeSet<String>>,
         deadline: Option<Instant>,
         cx: &mut Context,
     ) -> PendingRead {
         let call = DriverCall::Read(StateRead {
             resource: resource.clone(),
             needed,
+            only,
         });
         self.begin_call(resource.clone(), call, deadline, cx)
     }
@@ -177,6 +274,7 @@ impl Instrument {
             resource,
             began: cx.stamp(),
             is_sample: matches!(call, DriverCall::Sample(_)),
+            is_partial: !matches!(&call, DriverCall::Read(read) if read.only.is_none()),
             request: self.call(call, Some(deadline), cx),
             deadline,
             driver: self.installed.config.driver,
@@ -197,8 +295,38 @@ impl Instrument {
         cx: &mut Context,
     ) -> PendingScan {
         let resources = self.installed.description().resources.iter();
-        let read = |id, cx: &mut Context| self.read_for(id, needed.clone(), deadline, cx);
+        let read =
+            |id, cx: &mut Context| self.begin_read(id, Some(needed.clone()), None, deadline, cx);
         PendingScan::begin(resources.map(|it| &it.resource_id), read, cx)
+    }
+
+    /// Reads the `needed` fields of the resources that `guarded` names, and `fields` as far as that
+    /// takes no long wait.
+    pub fn scan_only<'a>(
+        &self,
+        mut fields: Fields,
+        guarded: impl Iterator<Item = &'a ResourceId>,
+        needed: &BTreeSet<String>,
+        deadline: Option<Instant>,
+        cx: &mut Context,
+    ) -> PendingScan {
+        if self.has_subscribers(cx) {
+            return self.scan_for(needed, deadline, cx);
+        }
+        for resource in guarded.filter(|_| !needed.is_empty()) {
+            fields.0.entry(resource.clone()).or_default();
+        }
+        let read = |id, cx: &mut Context| {
+            let only = fields.0.get(id).cloned();
+            self.begin_read(id, Some(needed.clone()), only, deadline, cx)
+        };
+        PendingScan::begin(fields.0.keys(), read, cx).partial(true)
+    }
+
+    /// They are sent whole states, so while there are any, a scan leaves nothing out.
+    fn has_subscribers(&self, cx: &Context) -> bool {
+        let wants = |stream| cx.subscriptions.wants(self.installed.id(), stream);
+        wants(Stream::State) || wants(Stream::Telemetry)
     }
 
     /// Reads every field, for a caller. See [`Self::read_until`].
@@ -208,11 +336,13 @@ impl Instrument {
         PendingScan::begin(resources.map(|it| &it.resource_id), read, cx)
     }
 
-    /// Reads the resources that `state` has, and needs its fields.
+    /// Reads the fields that `state` has.
     pub fn scan_like(&self, state: &DeviceState, cx: &mut Context) -> PendingScan {
-        let needed = |id| state[id].keys().cloned().collect();
-        let read = |id, cx: &mut Context| self.read_for(id, needed(id), None, cx);
-        PendingScan::begin(state.keys(), read, cx)
+        let is_partial = !self.has_subscribers(cx);
+        let needed = |id| Some(state[id].keys().cloned().collect());
+        let only = || is_partial.then(BTreeSet::new);
+        let read = |id, cx: &mut Context| self.begin_read(id, needed(id), only(), None, cx);
+        PendingScan::begin(state.keys(), read, cx).partial(is_partial)
     }
 
     pub fn read_interlocks(&self, deadline: Instant, cx: &mut Context) -> PendingInterlocks {
@@ -231,11 +361,12 @@ impl Instrument {
     }
 
     /// Tells subscribers of a state that has changed, unless a later read has overtaken this one.
+    /// They are never sent a partial one.
     pub fn announce(
         &mut self,
         resource: &ResourceId,
         state: &Object,
-        began: Stamp,
+        (began, is_partial): (Stamp, bool),
         revision: u64,
         cx: &mut Context,
     ) {
@@ -245,7 +376,7 @@ impl Instrument {
             _ => {
                 (self.announced).insert(resource.clone(), (began, state.clone()));
                 let (device, at) = (&self.installed, cx.now.wall);
-                if cx.subscriptions.wants(device.id(), Stream::State) {
+                if !is_partial && cx.subscriptions.wants(device.id(), Stream::State) {
                     cx.publish(device.state_event(Stream::State, resource, state, revision, at));
                 }
             }
@@ -259,6 +390,8 @@ pub struct PendingRead {
     request: RequestId,
     deadline: Instant,
     is_sample: bool,
+    /// It does not ask for every field.
+    is_partial: bool,
     driver: DriverId,
     /// Its caller's deadline comes before [`READ_LIMIT`], so a timeout says nothing of the instrument.
     ends_early: bool,
@@ -298,18 +431,23 @@ impl PendingRead {
         let sample = sample.map_err(|failure| self.unreadable(&failure));
         let failure = sample.as_ref().err();
         instrument.is_unreachable = failure.is_some_and(|it| it.code == Code::DeviceOffline);
-        let contract = &instrument.installed.config.rules.contract;
-        let sample =
-            sample.and_then(|it| contract.check_state(&self.resource, &it.state).map(|()| it));
-        if let Ok(sample) = &sample {
-            instrument.note_main_reading(&self.resource, sample, self.began);
+        let sample = sample.and_then(|it| {
+            instrument.take_in(&self.resource, &it, (self.began, self.is_partial), cx)?;
+            Ok(it)
+        });
+        if sample.is_err() {
+            instrument.known.forget();
         }
-        if let Some(kept @ None) = instrument
-            .kept
-            .get_mut(&self.resource)
-            .filter(|_| !self.is_sample)
+        let has = |field: &String| match &sample {
+            Ok(sample) => sample.state.contains_key(field),
+            Err(_) => true,
+        };
+        if let Some(awaited) = instrument.awaited.get_mut(&self.resource)
+            && !self.is_sample
+            && awaited.reading.is_none()
+            && awaited.fields.iter().all(has)
         {
-            *kept = Some(sample.clone());
+            awaited.reading = Some(sample.clone());
         }
         Some(sample)
     }
@@ -329,6 +467,7 @@ pub struct PendingScan {
     pub began: Stamp,
     reads: Vec<PendingRead>,
     readings: Readings,
+    is_partial: bool,
 }
 
 impl PendingScan {
@@ -341,7 +480,12 @@ impl PendingScan {
             began: cx.stamp(),
             reads: resources.map(|id| read(id, cx)).collect(),
             readings: Readings::new(),
+            is_partial: false,
         }
+    }
+
+    fn partial(self, is_partial: bool) -> Self {
+        Self { is_partial, ..self }
     }
 
     /// It gives its readings once.
@@ -357,6 +501,9 @@ impl PendingScan {
             readings: std::mem::take(&mut self.readings),
             began: self.began,
             aged_at: self.began.at,
+            is_partial: self.is_partial,
+            carried: None,
+            known_hash: None,
         })
     }
 }
@@ -385,6 +532,12 @@ pub struct Scan {
     pub began: Stamp,
     /// The samples' ages count up to here.
     aged_at: Instant,
+    /// It did not ask for every field.
+    pub is_partial: bool,
+    /// From [`Instrument::recall`]: earlier readings of the settings that it left out.
+    pub carried: Option<Carried>,
+    /// Of `readings` and `carried` together.
+    known_hash: Option<Digest>,
 }
 
 impl Scan {
@@ -394,6 +547,9 @@ impl Scan {
             readings: Readings::new(),
             began: cx.stamp(),
             aged_at: cx.now.instant,
+            is_partial: false,
+            carried: None,
+            known_hash: None,
         }
     }
 
@@ -411,13 +567,21 @@ impl Scan {
         readings.filter_map(|(id, sample)| Some((id, &sample.as_ref().ok()?.state)))
     }
 
+    /// A field as it was read, or else as it is carried.
+    pub fn value(&self, resource: &ResourceId, field: &str) -> Option<&Value> {
+        let sample = self.readings.get(resource)?.as_ref().ok()?;
+        let carried = || self.carried.as_ref()?.state.get(resource)?.get(field);
+        sample.state.get(field).or_else(carried)
+    }
+
     pub fn is_whole(&self) -> bool {
         self.readings.values().all(Result::is_ok)
     }
 
     /// Whether a field that can be written has no value, so that a change of it would not show.
     pub fn lacks_a_setting(&self, contract: &Contract) -> bool {
-        self.states().any(|(id, state)| {
+        let carried = self.carried.iter().flat_map(|it| &it.state);
+        self.states().chain(carried).any(|(id, state)| {
             let mut unread = state.iter().filter(|(_, value)| value.is_null());
             let schema = contract
                 .description()
@@ -438,21 +602,35 @@ impl Scan {
         states.collect()
     }
 
-    /// None unless every resource was read.
+    /// None unless every field was read, or is carried.
     pub fn hash(&self, contract: &Contract) -> Option<Digest> {
+        if self.is_partial {
+            return self.known_hash;
+        }
         let state = self.state().ok().filter(|state| !state.is_empty())?;
         Some(contract.state_hash(&state))
     }
 
     /// The state as a receipt may hold it.
     pub fn recordable(&self) -> Option<DeviceState> {
-        self.state().ok().filter(|state| {
-            let text = json::to_raw(state);
-            !state.is_empty()
-                && text.get().len() <= MAX_RECORDED_STATE_BYTES
-                && json::parse(text.get().as_bytes()).is_ok()
-        })
+        self.state().ok().filter(is_recordable)
     }
+
+    /// If the values are too many for a receipt, it still says how old they are.
+    pub fn recordable_carried(&self) -> Option<Carried> {
+        let mut carried = self.carried.clone()?;
+        if !is_recordable(&carried.state) {
+            carried.state.clear();
+        }
+        Some(carried)
+    }
+}
+
+fn is_recordable(state: &DeviceState) -> bool {
+    let text = json::to_raw(state);
+    !state.is_empty()
+        && text.get().len() <= MAX_RECORDED_STATE_BYTES
+        && json::parse(text.get().as_bytes()).is_ok()
 }
 
 pub fn read_timed_out() -> MhsError {

@@ -317,6 +317,12 @@ fn agrees(wanted: &Value, read: &Value, tolerance: f64) -> bool {
     }
 }
 
+/// Whether an instrument that was `sent` a value for this input may show it as `read`.
+pub fn may_show(binding: &BindingContract, input: &str, sent: &Value, read: &Value) -> bool {
+    let readback = binding.guards.readback.get(input);
+    agrees(sent, read, readback.map_or(0.0, |it| it.tolerance))
+}
+
 /// What a sample says about the fields that a command sent and that declare a readback.
 #[derive(Debug, PartialEq)]
 pub enum Shown {

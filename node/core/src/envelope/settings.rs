@@ -5,7 +5,7 @@ use fabric_envelope::contract::{BindingContract, Checked, Contract};
 use fabric_schemas::alarm::{AlarmAction, AlarmState, AlarmStatus};
 use fabric_schemas::manifest::{Description, same_value};
 use fabric_schemas::purpose::Purpose;
-use fabric_schemas::{CapabilityId, Code, MhsError};
+use fabric_schemas::{CapabilityId, Code, MhsError, ResourceId};
 use serde_json::Value;
 
 use super::guards::good;
@@ -68,6 +68,47 @@ fn breach(binding: &BindingContract, input: &str, value: &Value, tolerance: f64)
     (!is_near).then_some(finding)
 }
 
+fn may_switch_on(binding: &BindingContract, command: &Checked) -> bool {
+    let is_action = binding.capability_id != CapabilityId::CONFIGURE;
+    let mut switches = binding.safe_inputs.switched_on(command.fields());
+    binding.purpose == Purpose::Effect && (is_action || switches.next().is_some())
+}
+
+/// Whether `field` is a setting of `stored` that the command leaves as it is.
+fn stays(
+    stored: &BindingContract,
+    field: &str,
+    binding: &BindingContract,
+    command: &Checked,
+) -> bool {
+    let is_replaced = stored.resource == binding.resource && command.fields().contains_key(field);
+    stored.capability_id == CapabilityId::CONFIGURE && !is_replaced
+}
+
+/// The state fields that [`check`] needs a reading of.
+pub fn settings_put_to_work<'a>(
+    contract: &'a Contract,
+    binding: &BindingContract,
+    command: &Checked,
+) -> Vec<(&'a ResourceId, &'a String)> {
+    let mut fields = Vec::new();
+    if !may_switch_on(binding, command) {
+        return fields;
+    }
+    for stored in contract.bindings() {
+        let resource = contract.description().resource(&stored.resource);
+        for (field, _) in resource.into_iter().flat_map(|it| it.fields()) {
+            if stays(stored, field, binding, command) && stored.is_limited(field) {
+                let readback = stored.guards.readback.get(field);
+                let shown = readback.and_then(|it| it.state_field.as_ref());
+                fields.push((&stored.resource, field));
+                fields.extend(shown.map(|shown| (&stored.resource, shown)));
+            }
+        }
+    }
+    fields
+}
+
 /// Switching an output on would put its stored settings to work, so they must be within limits too.
 pub(super) fn check(
     contract: &Contract,
@@ -75,18 +116,10 @@ pub(super) fn check(
     command: &Checked,
     readings: &Readings,
 ) -> Result<(), MhsError> {
-    let (sent, is_write) = (
-        command.fields(),
-        binding.capability_id == CapabilityId::CONFIGURE,
-    );
-    let may_switch_on = !is_write || binding.safe_inputs.switched_on(sent).next().is_some();
-    if binding.purpose != Purpose::Effect || !may_switch_on {
+    if !may_switch_on(binding, command) {
         return Ok(());
     }
-    let stays = |stored: &BindingContract, field: &str| {
-        let is_replaced = stored.resource == binding.resource && sent.contains_key(field);
-        stored.capability_id == CapabilityId::CONFIGURE && !is_replaced
-    };
+    let stays = |stored: &BindingContract, field: &str| stays(stored, field, binding, command);
     excess(contract, readings, stays).map_or(Ok(()), |finding| {
         let message = format!("the instrument holds a setting beyond its limit: {finding}");
         Err(MhsError::new(Code::EnvelopeViolation, message)

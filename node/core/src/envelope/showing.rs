@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use fabric_schemas::ResourceId;
 use fabric_schemas::manifest::{Description, same_value};
-use fabric_schemas::{Object, ResourceId};
 use serde_json::Value;
 
 /// A field of a resource's state.
@@ -41,11 +41,11 @@ impl SafeFields {
         Self(fields.into())
     }
 
-    pub fn showing<'a>(&self, read: impl Fn(&ResourceId) -> Option<&'a Object>) -> Showing {
+    pub fn showing<'a>(&self, read: impl Fn(&ResourceId, &str) -> Option<&'a Value>) -> Showing {
         let mut first_away = None;
         let level = |declared: &SafeField| {
             let (resource, field) = &declared.field;
-            match read(resource).and_then(|state| state.get(field)) {
+            match read(resource, field) {
                 None | Some(Value::Null) => Level::Unread,
                 Some(value) if same_value(value, &declared.safe) => Level::Safe,
                 Some(value) => {

@@ -51,6 +51,12 @@ impl InterlockGuard {
                 Self::Idle { until } => {
                     gates(device).next()?;
                     cx.wait_until(*until)?;
+                    // A command that found them closed has just done this read.
+                    if let Some((at, states)) = device.activity.interlocks()
+                        && not_closed(device.contract(), gates(device), states).is_empty()
+                    {
+                        cx.wait_until(*at + READ_INTERLOCKS_EVERY)?;
+                    }
                     Self::Reading {
                         gates: gates(device).cloned().collect(),
                         read: (device.instrument).read_interlocks(cx.after(CHECK_ON_EVERY), cx),

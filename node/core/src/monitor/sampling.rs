@@ -1,8 +1,8 @@
 //! The one sampler. It reads a device for its history, its metrics, its subscribers and its alarms.
 //!
 //! It has at most one read under way, which gives way as soon as a command or a stop arrives. A
-//! command reads its device anyway, so that reading then serves as the sample, and a device that is
-//! commanded without a pause is still sampled.
+//! command then reads the sample's fields along with its own, so a device that is commanded without
+//! a pause is still sampled.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -151,7 +151,7 @@ impl Sampler {
             {
                 Some(earlier) => earlier.join(due),
                 None => {
-                    device.instrument.keep_next_reading(&due.resource);
+                    (device.instrument).keep_next_reading(&due.resource, &due.fields);
                     self.waiting.push_back(due);
                 }
             }
@@ -168,7 +168,7 @@ impl Sampler {
                     self.finish(due, read, device, cx);
                 }
                 Some(_) => {
-                    device.instrument.keep_next_reading(&due.resource);
+                    (device.instrument).keep_next_reading(&due.resource, &due.fields);
                     self.waiting.push_back(due);
                 }
                 None => self.waiting.push_back(due),
@@ -208,7 +208,7 @@ impl Sampler {
                 reading.has_given_way = true;
                 reading.read.give_way(cx);
                 // That work may read the device before this read has ended.
-                device.instrument.keep_next_reading(&reading.due.resource);
+                (device.instrument).keep_next_reading(&reading.due.resource, &reading.due.fields);
             }
             return None;
         };
@@ -224,7 +224,7 @@ impl Sampler {
                 }
                 return None;
             }
-            Ok(sample) => notice(&due.resource, sample, pending.began, device, cx),
+            Ok(sample) => notice(&due, sample, pending.began, device, cx),
             // Asking for each of the others would hold the line for another timeout.
             Err(error) if error.code == Code::DeviceOffline => {
                 for other in std::mem::take(&mut self.waiting) {
@@ -257,6 +257,9 @@ impl Sampler {
         cx: &mut Context,
     ) {
         let resource = &due.resource;
+        if self.waiting.iter().all(|it| it.resource != *resource) {
+            device.instrument.keep_no_reading(resource);
+        }
         match &read {
             Ok(sample) => {
                 self.unreadable.remove(resource);
@@ -370,16 +373,16 @@ fn is_needed_for_work(device: &Device) -> bool {
     device.stop_path.is_running() || device.open.iter().any(needs_it)
 }
 
-fn notice(
-    resource: &ResourceId,
-    sample: &Sample,
-    began: Stamp,
-    device: &mut Device,
-    cx: &mut Context,
-) {
+fn notice(due: &Due, sample: &Sample, began: Stamp, device: &mut Device, cx: &mut Context) {
     if !sample.state.is_empty() {
+        let resource = &due.resource;
         let state = completed(resource, sample, device);
-        trips::notice(device, [(resource, &state)], began, cx);
+        // A sample for an alarm may have one field, and nothing else be known since the last command.
+        let declared = device.description().resource(resource).into_iter();
+        let mut declared = declared.flat_map(Resource::fields);
+        let is_partial =
+            !due.is_for_subscribers && declared.any(|(field, _)| !state.contains_key(field));
+        trips::notice(device, [(resource, &state)], (began, is_partial), cx);
     }
 }
 

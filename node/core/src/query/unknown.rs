@@ -353,7 +353,6 @@ fn settle(
     reissue(&mut receipt, cx);
     receipt.ended_at = Some(cx.now.wall.max(receipt.accepted_at));
     receipt.vendor.fabric.verification = Some(how);
-    receipt.vendor.fabric.state = None;
     device.record_state(&mut receipt, after, |_| false, cx);
     receipt.status = error.as_ref().map_or(Status::Completed, |_| Status::Failed);
     if error.is_none() {

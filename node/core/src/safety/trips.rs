@@ -35,8 +35,9 @@ pub fn must_stay_safe(device: &Device, cx: &Context) -> bool {
 
 /// By the readings that began after the latest command or stop.
 pub fn showing(device: &Device) -> Showing {
-    device.rules().safe_fields.showing(|resource| {
-        (device.instrument).state_since(resource, device.activity.last_change())
+    device.rules().safe_fields.showing(|resource, field| {
+        let state = (device.instrument).state_since(resource, device.activity.last_change());
+        state?.get(field)
     })
 }
 
@@ -44,21 +45,22 @@ pub fn showing_in(device: &Device, scan: &Scan) -> Showing {
     device
         .rules()
         .safe_fields
-        .showing(|resource| Some(&scan.readings.get(resource)?.as_ref().ok()?.state))
+        .showing(|resource, field| scan.value(resource, field))
 }
 
-/// Takes in a reading that no receipt will record.
+/// Takes in a reading that no receipt will record. `read` says when it began, and whether it is
+/// partial.
 pub fn notice<'a>(
     device: &mut Device,
     states: impl IntoIterator<Item = (&'a ResourceId, &'a Object)>,
-    began: Stamp,
+    read: (Stamp, bool),
     cx: &mut Context,
 ) {
     // While a short command acts, that command announces the change, with the revision that it makes.
     if device.open.acting().all(|it| it.class.long_running) {
         for (resource, state) in states {
             let revision = device.record.revision;
-            (device.instrument).announce(resource, state, began, revision, cx);
+            (device.instrument).announce(resource, state, read, revision, cx);
         }
     }
     let has_safe_values = !device.description().fabric.safe_values.is_empty();
@@ -70,7 +72,7 @@ pub fn notice<'a>(
 
 pub fn notice_scan(device: &mut Device, scan: &Scan, cx: &mut Context) {
     if scan.states().next().is_some() {
-        notice(device, scan.states(), scan.began, cx);
+        notice(device, scan.states(), (scan.began, scan.is_partial), cx);
     }
 }
 

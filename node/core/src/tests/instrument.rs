@@ -51,6 +51,8 @@ pub struct Panel {
     pub needs: Vec<Option<Vec<String>>>,
     /// The fields that each sample has asked for.
     pub sampled: Vec<Vec<String>>,
+    /// As lines on a cable: `level?` for each field or interlock that is read, and `set`.
+    pub heard: Vec<String>,
     /// Its own latch, which a stop engages and a release lifts.
     pub is_latched: bool,
     /// A release waits for [`Instrument::finish`].
@@ -128,13 +130,21 @@ impl Instrument {
             DriverCall::Read(_) | DriverCall::Sample(_) if panel.offline => {
                 DriverReply::Sample(Err(unplugged()))
             }
-            DriverCall::Read(_) | DriverCall::Sample(_) => DriverReply::Sample(Ok(Sample {
-                state: panel.state.clone(),
-                quality: panel.quality.clone(),
-                age: panel.age,
-                ..Sample::default()
-            })),
+            DriverCall::Read(_) | DriverCall::Sample(_) => {
+                let mut state = panel.state.clone();
+                if let DriverCall::Read(read) = call {
+                    state.retain(|field, _| read.asks_for(field));
+                }
+                (panel.heard).extend(state.keys().map(|field| format!("{field}?")));
+                DriverReply::Sample(Ok(Sample {
+                    state,
+                    quality: panel.quality.clone(),
+                    age: panel.age,
+                    ..Sample::default()
+                }))
+            }
             DriverCall::Interlocks => {
+                panel.heard.push("door?".into());
                 let door = panel.door.map(|state| ("door".to_owned(), state));
                 DriverReply::Interlocks(door.into_iter().collect())
             }
@@ -200,6 +210,7 @@ impl Instrument {
 }
 
 fn execute(panel: &mut Panel, command: &Checked) -> Result<DriverReply, Lingering> {
+    panel.heard.push("set".into());
     let next = panel.script.pop_front();
     match next {
         Some(Next::Errs(error)) => return Ok(failed(error)),

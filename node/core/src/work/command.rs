@@ -3,6 +3,7 @@
 mod admission;
 mod execution;
 mod job;
+mod needs;
 mod outcome;
 mod ramp;
 

@@ -31,7 +31,11 @@ pub struct Readback {
 }
 
 enum Phase {
-    Waiting { until: Instant },
+    /// The driver read this to see that the command had arrived.
+    Shown(Sample),
+    Waiting {
+        until: Instant,
+    },
     Reading(PendingRead),
 }
 
@@ -57,6 +61,16 @@ impl Readback {
         }
     }
 
+    /// A reading that the driver took with the command counts, unless a value must settle first.
+    pub fn beginning_with(mut self, shown: Option<Sample>) -> Self {
+        if let Some(shown) = shown
+            && matches!(self.phase, Phase::Waiting { until } if until == self.began)
+        {
+            self.phase = Phase::Shown(shown);
+        }
+        self
+    }
+
     /// Ends as soon as the device agrees. Otherwise the last reading before the timeout
     /// decides: a mismatch, or an error if there was no `GOOD` one.
     pub fn poll(
@@ -67,6 +81,10 @@ impl Readback {
     ) -> Option<Result<Shown, MhsError>> {
         loop {
             self.phase = match &self.phase {
+                Phase::Shown(sample) => match read_back(&self.binding, sent, sample) {
+                    Shown::Sent => return Some(Ok(Shown::Sent)),
+                    _ => Phase::Waiting { until: self.began },
+                },
                 Phase::Waiting { until } => {
                     cx.wait_until(*until)?;
                     let resource = &self.binding.resource;

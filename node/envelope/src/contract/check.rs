@@ -162,6 +162,12 @@ impl BindingContract {
         Some(Violation::new(&path, declared, value, breach).message())
     }
 
+    /// Whether any value of this input field could be a [`Self::breach`].
+    pub fn is_limited(&self, field: &str) -> bool {
+        let declared = self.envelope.input.child(Step::Member(field));
+        (declared.and_then(Field::allowance)).is_some_and(Allowance::is_limited)
+    }
+
     pub fn check_output(&self, output: &Value) -> Result<(), MhsError> {
         if self.output_schema.is_valid(output) {
             return Ok(());

@@ -13,6 +13,7 @@ use fabric_schemas::{CapabilityId, Code, MhsError, json};
 use serde_json::json;
 
 use super::job::{Dispatch, Job, setting_of};
+use super::needs;
 use crate::context::{Context, Step, Ticket};
 use crate::device::{Controller, Device, Interruption, PendingInterlocks, PendingScan, Scan};
 use crate::envelope::{self, Interlocks, Moment, Occupancy, Part};
@@ -167,6 +168,7 @@ impl Admission {
                 is_in_time.then(|| read_interlocks(job, device, cx))
             }),
             Phase::ReadingInterlocks(interlocks) => interlocks.poll(cx).map(|states| {
+                device.activity.note_interlocks(states, cx);
                 self.interlocks.clone_from(states);
                 Phase::Checking
             }),
@@ -221,7 +223,14 @@ impl Admission {
                     }
                 }
                 let deadline = Some(job.arrival.deadline);
-                Phase::ReadingState(device.instrument.scan_for(&needed, deadline, cx))
+                let instrument = &device.instrument;
+                let Some(fields) = needs::before(job, &self.checked, device, cx) else {
+                    return Phase::ReadingState(instrument.scan_for(&needed, deadline, cx));
+                };
+                let conditions = guards.preconditions.iter();
+                let guarded = conditions.filter_map(|it| it.resource.as_ref());
+                let guarded = guarded.chain([&job.binding.resource]);
+                Phase::ReadingState(instrument.scan_only(fields, guarded, &needed, deadline, cx))
             }
             false => read_interlocks(job, device, cx),
         }
@@ -317,7 +326,10 @@ impl Admission {
 
         let mut dispatch = Dispatch {
             checked: self.checked.clone(),
-            before: self.scan.hash(device.contract()),
+            before: match self.scan.is_partial {
+                true => device.instrument.known_hash(cx),
+                false => self.scan.hash(device.contract()),
+            },
             number: device.activity.dispatches(),
             former: None,
             ramp: self.ramp.take(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_envelope::contract::Checked;
-use fabric_envelope::instrument::DriverError;
+use fabric_envelope::instrument::{DriverError, Sample};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::owner::{Cause, End};
 use fabric_schemas::purpose::Purpose;
@@ -75,19 +75,24 @@ impl Execution {
                     supervise(job, Some(*limit), device, cx);
                     return None;
                 };
-                let output = match judge_reply(job, reply, device, cx) {
+                let mut output = match judge_reply(job, reply, device, cx) {
                     Ok(Ending::Completed(output, _)) if job.binding.purpose != Purpose::Read => {
                         output
                     }
                     other => return Some(other),
                 };
+                let answered = *job.answered.insert(cx.stamp());
+                let shown = output.shown.take().map(Sample::from).filter(|shown| {
+                    let (resource, read) = (&job.binding.resource, (answered, true));
+                    (device.instrument.take_in(resource, shown, read, cx)).is_ok()
+                });
                 let declared = &job.binding.guards.readback;
                 if !sent.keys().any(|field| declared.contains_key(field)) {
                     let verification = Some(Verification::Unverifiable);
                     return Some(Ok(Ending::Completed(output, verification)));
                 }
                 let readback = Readback::begin(job.binding.clone(), sent, *began, None, cx);
-                *self = Self::ReadingBack(readback, Some(output));
+                *self = Self::ReadingBack(readback.beginning_with(shown), Some(output));
                 self.poll(job, checked, device, cx)
             }
             Self::ReadingBack(..) if device.open[job.id].interruption().is_some() => {

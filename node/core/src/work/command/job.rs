@@ -47,12 +47,14 @@ pub struct Job {
     /// Its session ran out while the cluster was away, and the link-loss policy lets it finish.
     pub outlives_session: bool,
     pub spent: Spent,
+    /// When its driver answered that it was done. A later reading shows what it did.
+    pub answered: Option<Stamp>,
 }
 
 /// A command that has gone to its driver, and the device as it found it.
 pub struct Dispatch {
     pub checked: Arc<Checked>,
-    /// The hash of the state, if all of that was read.
+    /// The hash of the state, if all of that is known.
     pub before: Option<Digest>,
     /// The device's count of dispatches, this one included.
     pub number: u64,
@@ -119,6 +121,7 @@ impl Job {
             is_counted: false,
             outlives_session: false,
             spent: Spent::default(),
+            answered: None,
             command,
             binding,
             class,

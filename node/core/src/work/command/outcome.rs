@@ -1,5 +1,6 @@
 //! From how a command ended to its receipt.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fabric_envelope::contract::Checked;
@@ -12,8 +13,9 @@ use serde_json::{Value, json};
 
 use super::execution::Ending;
 use super::job::{Dispatch, Job, setting_of};
+use super::needs;
 use crate::action::DriverCall;
-use crate::context::Context;
+use crate::context::{Context, Stamp};
 use crate::device::{Device, FinalWrite, Interruption, PendingScan, RunWait, Scan};
 use crate::envelope::{Aim, Disturbance, Unsettled};
 use crate::event::{DriverReply, HashedOutput};
@@ -44,6 +46,8 @@ enum Phase {
     /// Absent if the command's end calls for no safe state.
     AwaitingStopPath(Option<RunWait>),
     ReadingOutputs(RequestId),
+    /// What a write needs, beside what has been read since it was answered.
+    ReadingFields(PendingScan, Stamp),
     ReadingState(PendingScan),
 }
 
@@ -77,6 +81,9 @@ impl Outcome {
                         let call = DriverCall::OutputsSoFar(dispatch.checked.clone());
                         let deadline = Some(cx.after(READ_OUTPUTS_WITHIN));
                         Phase::ReadingOutputs(device.instrument.call(call, deadline, cx))
+                    } else if is_completed && self.is_safe.is_none() {
+                        read_fields(job, &dispatch.checked, device, cx)
+                            .unwrap_or_else(|| read_state(job, device, cx))
                     } else {
                         read_state(job, device, cx)
                     }
@@ -86,6 +93,17 @@ impl Outcome {
                         self.outputs_so_far = recordable(outputs);
                     }
                     read_state(job, device, cx)
+                }
+                Phase::ReadingFields(scan, answered) => {
+                    let read = scan.poll(&mut device.instrument, cx)?;
+                    let after = match read.is_partial && read.is_whole() {
+                        true => device.instrument.recall(*answered, cx),
+                        false => Some(read).filter(|it| !it.is_partial),
+                    };
+                    match after {
+                        Some(it) => return Some(self.commit_final(job, dispatch, &it, device, cx)),
+                        None => read_state(job, device, cx),
+                    }
                 }
                 Phase::ReadingState(scan) => {
                     let after = scan.poll(&mut device.instrument, cx)?;
@@ -227,6 +245,21 @@ fn leave_safe(
     }
     device.open[job.id].interruption()?;
     device.stop_path.wait_for_latest(device.installed(), cx)
+}
+
+/// None if the command has to read its whole device.
+fn read_fields(
+    job: &Job,
+    checked: &Checked,
+    device: &mut Device,
+    cx: &mut Context,
+) -> Option<Phase> {
+    let answered = job.answered?;
+    let mut fields = needs::after(job, checked, answered, device)?;
+    let instrument = &mut device.instrument;
+    instrument.add_awaited(&mut fields);
+    let scan = instrument.scan_only(fields, std::iter::empty(), &BTreeSet::new(), None, cx);
+    Some(Phase::ReadingFields(scan, answered))
 }
 
 fn read_state(job: &Job, device: &Device, cx: &mut Context) -> Phase {
