@@ -17,6 +17,7 @@ mod plans;
 mod service;
 mod stops;
 mod time;
+mod witnesses;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -150,6 +151,7 @@ pub fn judge(observed: &Observed) -> Verdict {
         permits::check(&case, &mut verdict);
         plans::check_receipts(&case, &mut verdict);
         damage::check(&case, &mut verdict);
+        witnesses::check(&case, &mut verdict);
     }
     verdict.breaches.sort_by_key(|(promise, _)| *promise);
     verdict

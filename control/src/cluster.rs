@@ -6,6 +6,7 @@ mod condition;
 mod heads;
 mod leadership;
 mod lease;
+mod lookup;
 mod membership;
 mod raft_network;
 mod raft_server;
@@ -20,7 +21,7 @@ use std::time::Duration;
 use fabric_control_core::heads::HeadComparison;
 use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Peers};
-use fabric_schemas::alarm::Alarm;
+use fabric_schemas::alarm::{Alarm, AlarmKind};
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, EndpointId, MhsError, Name};
 use fabric_trust::Identity;
@@ -72,7 +73,8 @@ pub struct Cluster {
     /// What each other member answered when it was last asked.
     conditions: RwLock<BTreeMap<Name, Condition>>,
     has_resigned: Mutex<bool>,
-    history_alarm: Mutex<Option<Alarm>>,
+    /// What the tasks that keep its history and its API's certificate have found.
+    noted_alarms: Mutex<BTreeMap<AlarmKind, Alarm>>,
 }
 
 impl Cluster {
@@ -122,7 +124,7 @@ impl Cluster {
             heads: RwLock::new(HeadComparison::resume(outvoted_at)),
             conditions: RwLock::default(),
             has_resigned: Mutex::new(false),
-            history_alarm: Mutex::default(),
+            noted_alarms: Mutex::default(),
             write_slots: Semaphore::new(writes::MAX_OPEN_WRITES),
         })
     }

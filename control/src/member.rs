@@ -8,6 +8,7 @@
 mod access;
 mod admissions;
 mod alarms;
+pub mod api_certificate;
 mod archive;
 mod artifacts;
 mod backup;
@@ -38,6 +39,7 @@ mod scrub;
 mod search;
 mod service;
 mod spares;
+mod stamps;
 mod status;
 mod tasks;
 mod transfers;
@@ -175,7 +177,7 @@ impl Member {
             departures: Departures::new(
                 cluster, benches, collector, artifacts, transfers, histories,
             ),
-            exports: Exports::new(cluster, collector, &identity),
+            exports: Exports::new(cluster, benches, collector, &identity),
             histories: histories.clone(),
             leases: leases.clone(),
             plans: Plans::new(runtime),

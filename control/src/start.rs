@@ -10,13 +10,14 @@ use fabric_control_core::state::PublicKey;
 use fabric_link::{FacilityClock, Peers};
 use fabric_proto::Role;
 use fabric_schemas::backoff::Backoff;
-use fabric_server::{ServeOptions, Tls};
+use fabric_server::{ServeOptions, ServedTls};
 use fabric_trust::{Authority, Identity, JoinToken};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::ControlError;
 use crate::cluster::Cluster;
+use crate::member::api_certificate::{keep_reloading, pair_of};
 use crate::member::{Departure, Member, MemberGauges};
 use crate::search::{Keeper, Search};
 use crate::store::{Store, blocking, recovery, spare};
@@ -44,9 +45,19 @@ pub async fn run(
     mut token: Option<JoinToken>,
     shutdown: CancellationToken,
 ) -> Result<(), ControlError> {
+    let pair = config.api.tls.as_ref().map(pair_of);
+    let tls = pair.as_ref().map(ServedTls::new).transpose()?;
     let mut repair_pauses = Backoff::random(FIRST_REPAIR_AFTER, LONGEST_REPAIR_AFTER);
     loop {
-        match serve(&config, token.take(), &shutdown, repair_pauses.next_delay()).await? {
+        match serve(
+            &config,
+            &tls,
+            token.take(),
+            &shutdown,
+            repair_pauses.next_delay(),
+        )
+        .await?
+        {
             None => return Ok(()),
             Some(Departure::Dismissed(why)) => return Err(ControlError::Dismissed(why)),
             Some(Departure::Readmitted) => {
@@ -61,6 +72,7 @@ pub async fn run(
 /// Runs a member under one identity. None if it was told to shut down.
 async fn serve(
     config: &ControlConfig,
+    tls: &Option<ServedTls>,
     token: Option<JoinToken>,
     shutdown: &CancellationToken,
     repair_pause: Duration,
@@ -81,21 +93,21 @@ async fn serve(
     let key = PublicKey::from(&member.identity.signing_key().verifying_key());
     let cluster = member.cluster.clone();
     (member.tasks).spawn(async move { cluster.publish_api_urls(key, urls).await });
+    if let Some((files, served)) = config.api.tls.clone().zip(tls.clone()) {
+        let reloading = keep_reloading(files, served, member.cluster.clone());
+        member.tasks.spawn(reloading);
+    }
     let options = ServeOptions {
-        tls: config.api.tls.as_ref().map(|tls| Tls {
-            certificate_pem: tls.certificate_pem.clone(),
-            key_pem: tls.key_pem.clone(),
-        }),
+        tls: tls.clone(),
         allowed_hosts: config.api.allowed_hosts.clone(),
         allowed_origins,
     };
-    let certificate = options.tls.as_ref().and_then(|tls| tls.certificate().ok());
     let gauges = Arc::new(MemberGauges {
         cluster: member.cluster.clone(),
         benches: member.benches.clone(),
         identity: member.identity.clone(),
         folder: config.data_dir.clone(),
-        api_expires_at: certificate.map(|it| it.expires_at),
+        api_tls: tls.clone(),
     });
     fabric_telemetry::metrics::watch(Arc::<MemberGauges>::downgrade(&gauges));
     let closing = shutdown.child_token();

@@ -1,13 +1,14 @@
 //! One page of exported evidence (`evidence-bundle.schema.json`).
 
 use ed25519_dalek::SigningKey;
+use fabric_schemas::chain::Link;
 use fabric_schemas::{
     DeviceId, Digest, EndpointId, MHS_VERSION, Name, RawJson, ReceiptId, Timestamp,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Genesis, Head, Seal, Signature};
+use super::{Checkpoint, Genesis, Head, Seal, Signature, Statement, follow_receipt};
 
 pub const BUNDLE_VERSION: &str = "1.1.0";
 pub const DEFAULT_PAGE_RECEIPTS: usize = 1000;
@@ -133,6 +134,32 @@ impl Bundle {
         }))
     }
 
+    /// The digest of the receipt with this number, if the page has it and its own link holds.
+    pub fn digest_at(&self, seq: u64) -> Option<Digest> {
+        #[derive(Deserialize)]
+        struct Linked {
+            evidence: Link,
+        }
+        let first = (self.truncation.as_ref()).map_or(1, |cut| cut.first_retained_seq);
+        let place = usize::try_from(seq.checked_sub(first)?).ok()?;
+        let text = self.receipts.get(place)?.get();
+        let mut head = Head {
+            seq: seq.checked_sub(1)?,
+            digest: serde_json::from_str::<Linked>(text)
+                .ok()?
+                .evidence
+                .prev_digest,
+        };
+        follow_receipt(text, &mut head).ok()?;
+        Some(head.digest)
+    }
+
+    /// Whether the head of this checkpoint is one of the page's receipts.
+    pub fn passes(&self, checkpoint: &Statement) -> bool {
+        let Head { seq, digest } = checkpoint.head;
+        checkpoint.chain == self.genesis.digest && self.digest_at(seq) == Some(digest)
+    }
+
     /// Says that whatever comes before this page has moved to the archive.
     pub fn follow_archive(&mut self) {
         if let Some(truncation) = &mut self.truncation {
@@ -178,6 +205,9 @@ pub struct PageNotes {
     pub pending: Vec<Name>,
     /// One for each bench chain in the page.
     pub seals: Vec<Seal>,
+    /// Those that benches keep, where their heads are in this page.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checkpoints: Vec<Checkpoint>,
     /// Over `more`, `pending` and the page's head. Pages of version 1.0.0 have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signature: Option<BundleSignature>,

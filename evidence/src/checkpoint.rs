@@ -1,13 +1,38 @@
-//! A member's signed statement of the facility chain's head. It is small enough to keep anywhere.
+//! Statements of the facility chain's head: signed by a member or a bench, or time-stamped by an
+//! authority. Each is small enough to keep anywhere.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use ed25519_dalek::SigningKey;
-use fabric_schemas::{Code, Digest, EndpointId, MhsError, Timestamp};
+use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{BundleSignature, CONTROL_ROLE, Head, Signature, certified_key};
+use super::{BundleSignature, Head, Proof, ProofKind, Signature, certified_key};
 
 const VERSION: u32 = 1;
+
+/// The class of the receipt that holds a time stamp. Its input is a [`TimeStamped`].
+pub const TIME_STAMPED: &str = "x-cap.labfabric.time_stamped.v1";
+
+#[derive(Serialize, Deserialize)]
+pub struct TimeStamped {
+    /// Its digest is the stamp's message imprint.
+    pub head: Head,
+    /// The RFC 3161 token, in base64.
+    token: String,
+}
+
+impl TimeStamped {
+    pub fn new(head: Head, token: &[u8]) -> Self {
+        let token = BASE64.encode(token);
+        Self { head, token }
+    }
+
+    pub fn token(&self) -> Option<Vec<u8>> {
+        BASE64.decode(&self.token).ok()
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Checkpoint {
@@ -38,6 +63,15 @@ impl Statement {
         }
     }
 
+    pub(crate) fn proof(&self, kind: ProofKind, by: &Name) -> Proof {
+        Proof {
+            kind,
+            by: by.to_string(),
+            seq: self.head.seq,
+            at: self.created_at,
+        }
+    }
+
     pub fn sign(self, key: &SigningKey, certificate: String) -> Checkpoint {
         let signature = Signature::sign(key, &Digest::of_json(&self));
         Checkpoint {
@@ -51,8 +85,8 @@ impl Statement {
 }
 
 impl Checkpoint {
-    /// The statement, if a control member under this CA made it.
-    pub fn verify(&self, ca_pem: &str) -> Result<&Statement, MhsError> {
+    /// The member or bench under this CA that made it.
+    pub fn signer(&self, ca_pem: &str) -> Result<Name, MhsError> {
         let (statement, signed) = (&self.statement, &self.signature);
         if statement.checkpoint_version != VERSION {
             let found = statement.checkpoint_version;
@@ -62,11 +96,11 @@ impl Checkpoint {
                 MhsError::new(Code::VersionUnsupported, message).remedy("Use a newer labfabric.")
             );
         }
-        let (name, role, key) = certified_key(&signed.certificate, ca_pem)?;
-        if role != CONTROL_ROLE || !signed.signature.verifies(&key, &Digest::of_json(statement)) {
-            let message = format!("this is not a checkpoint that the control member {name} signed");
+        let (name, _, key) = certified_key(&signed.certificate, ca_pem)?;
+        if !signed.signature.verifies(&key, &Digest::of_json(statement)) {
+            let message = format!("this is not a checkpoint that {name} signed");
             return Err(MhsError::new(Code::SignatureInvalid, message));
         }
-        Ok(statement)
+        Ok(name)
     }
 }

@@ -4,6 +4,7 @@
 
 mod certificate;
 mod pages;
+mod proofs;
 mod seals;
 mod signer;
 #[cfg(test)]
@@ -21,6 +22,8 @@ use serde_json::Value;
 
 pub use self::certificate::{BENCH_ROLE, CONTROL_ROLE, certified_key};
 pub use self::pages::{MAX_PAGE_TEXT_BYTES, read_pages};
+use self::proofs::Proofs;
+pub use self::proofs::{Proof, ProofKind, Stamps};
 use self::seals::{BenchHeads, PageSeals};
 pub use self::signer::End;
 pub use self::witness::Witness;
@@ -58,6 +61,11 @@ pub struct Verified {
     /// Benches whose newest receipts may be missing from the last page.
     pub pending: Vec<Name>,
     pub witnesses: usize,
+    /// For each authority, bench and signer of a witness, its proof that reaches furthest.
+    #[serde(default)]
+    pub proven: Vec<Proof>,
+    #[serde(default)]
+    pub stamps: Stamps,
 }
 
 impl Verified {
@@ -95,6 +103,7 @@ pub struct Verifier {
     unmet: Vec<Witness>,
     witnesses: usize,
     bench_heads: BenchHeads,
+    proofs: Proofs,
     so_far: Result<Option<Verified>, MhsError>,
 }
 
@@ -106,12 +115,24 @@ impl Verifier {
             unmet: Vec::new(),
             witnesses: 0,
             bench_heads: BenchHeads::new(),
+            proofs: Proofs::default(),
             so_far: Ok(None),
+        })
+    }
+
+    /// Counts the stamps of the authorities under these roots, and demands that there is one.
+    pub fn trust_authorities(&mut self, roots_pem: &str) -> Result<(), MhsError> {
+        self.proofs.roots.add_pem(roots_pem).map_err(|error| {
+            MhsError::new(Code::InvalidParams, error.to_string())
+                .remedy("Name the root certificate of the time-stamping authority.")
         })
     }
 
     /// Also demands that the pages still to come contain `witness`.
     pub fn witness(&mut self, witness: Witness) {
+        if let Some(proof) = witness.proof() {
+            self.proofs.add(proof);
+        }
         self.unmet.push(witness);
         self.witnesses += 1;
     }
@@ -141,6 +162,7 @@ impl Verifier {
         if let Some(witness) = self.unmet.first() {
             return Err(witness.why_unmet(&verified));
         }
+        (verified.proven, verified.stamps) = self.proofs.finish()?;
         verified.gaps = verified.find_gaps();
         verified.partial = !verified.gaps.is_empty();
         verified.witnesses = self.witnesses;
@@ -174,11 +196,13 @@ impl Verifier {
                     None
                 }
             };
+            self.proofs.receipt(&entry);
             witness::remove_matched(&mut self.unmet, &entry, bench_digest)?;
         }
         check_totals(page, verified.head)?;
         seals.finish(&self.ca_pem, &mut self.bench_heads)?;
         (verified.signed_by, verified.end) = signer::check(page, &self.ca_pem)?;
+        self.proofs.page(page, &self.ca_pem);
         verified.pages += 1;
         verified.receipts += page.receipts.len() as u64;
         verified.more = page.fabric.more;
@@ -354,6 +378,8 @@ fn begin(page: &Bundle, start: Head) -> Verified {
         more: false,
         pending: Vec::new(),
         witnesses: 0,
+        proven: Vec::new(),
+        stamps: Stamps::default(),
     }
 }
 

@@ -1,6 +1,7 @@
 //! A control member's file.
 
 use std::fmt;
+use std::fs::File;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -36,6 +37,20 @@ pub struct ApiConfig {
 pub struct TlsConfig {
     pub certificate_pem: String,
     pub key_pem: String,
+    certificate_file: PathBuf,
+    key_file: PathBuf,
+}
+
+impl TlsConfig {
+    /// What its two files hold now.
+    pub fn read_again(&self) -> Result<Self, Mistake> {
+        let read = |path: &Path| Source::read(path, File::open(path)).map(|it| it.text);
+        Ok(Self {
+            certificate_pem: read(&self.certificate_file)?,
+            key_pem: read(&self.key_file)?,
+            ..self.clone()
+        })
+    }
 }
 
 impl fmt::Debug for TlsConfig {
@@ -246,6 +261,8 @@ impl TlsTable {
         Ok(TlsConfig {
             certificate_pem: pem("certificate", &self.certificate, "CERTIFICATE")?,
             key_pem: pem("key", &self.key, "PRIVATE KEY")?,
+            certificate_file: file.path(&["api", "tls", "certificate"], &self.certificate)?,
+            key_file: file.path(&["api", "tls", "key"], &self.key)?,
         })
     }
 }

@@ -8,14 +8,64 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 const MIN_RETENTION_DAYS: u32 = 30;
 const MAX_RETENTION_DAYS: u32 = 36_500;
+const MAX_STAMP_PERIOD_S: u32 = 86_400;
 
 /// The TOML file that `labfabric settings` reads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "Facility settings")]
 pub struct Settings {
     pub durability: Durability,
     pub retention_days: Retention,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_stamps: Option<TimeStamps>,
+}
+
+/// The RFC 3161 authority that time-stamps the record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TimeStamps {
+    pub url: String,
+    #[serde(default)]
+    pub every_s: StampPeriod,
+    /// The authority's root certificate. With it, a stamp from anybody else is refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_pem: Option<String>,
+}
+
+/// The seconds from one time stamp to the next, while the record grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "u32")]
+#[schemars(extend("minimum" = 1, "maximum" = MAX_STAMP_PERIOD_S))]
+pub struct StampPeriod(u32);
+
+impl StampPeriod {
+    pub fn seconds(self) -> u32 {
+        self.0
+    }
+
+    pub fn length(self) -> Duration {
+        Duration::from_secs(self.0.into())
+    }
+}
+
+impl Default for StampPeriod {
+    fn default() -> Self {
+        Self(600)
+    }
+}
+
+impl TryFrom<u32> for StampPeriod {
+    type Error = String;
+
+    fn try_from(seconds: u32) -> Result<Self, String> {
+        match seconds {
+            1..=MAX_STAMP_PERIOD_S => Ok(Self(seconds)),
+            _ => Err(format!(
+                "time stamps are 1 to {MAX_STAMP_PERIOD_S} seconds apart, not {seconds}"
+            )),
+        }
+    }
 }
 
 /// Where a receipt is before its caller gets it.

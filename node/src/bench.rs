@@ -10,6 +10,7 @@ mod lineage;
 mod recovery;
 mod reports;
 mod software;
+mod witness;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};

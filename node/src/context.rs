@@ -8,6 +8,7 @@ use fabric_link::FacilityClock;
 use fabric_node_core::{Now, write_failed};
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, EndpointId, InstanceId, MhsError, Name, Timestamp};
+use fabric_trust::Identity;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -24,6 +25,8 @@ pub struct Context {
     pub journal: Journal,
     /// Its data folder. None if its journal is on a disk that a test simulates.
     pub folder: Option<PathBuf>,
+    /// Absent from a bench that was not started from a file.
+    pub identity: Option<Identity>,
     /// Those of earlier holders of its name. They stay open so that members can copy their artifacts.
     pub former_journals: Mutex<Vec<Arc<Journal>>>,
     /// What the record may lack of those journals: each one's folder, and a message.
@@ -63,6 +66,7 @@ impl Context {
         Self {
             name,
             folder: None,
+            identity: None,
             endpoint_id: journal.genesis().endpoint_id.clone(),
             recorded: watch::Sender::new(journal.genesis().head()),
             clock,

@@ -10,7 +10,8 @@ use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Grant};
 use fabric_evidence::{Bundle, ExportQuery, MAX_PAGE_BYTES, PageNotes, Seal, Signature};
 use fabric_facade::methods::{
-    BenchStatus, ClusterStatus, ReloadBench, ReloadedBench, method_not_found,
+    BenchStatus, ClusterStatus, MethodId, ReloadBench, ReloadedBench, TakeCheckpoint,
+    TakenCheckpoint, method_not_found,
 };
 use fabric_facade::{AdminRequest, Directory, Endpoint, Handler, Role, match_method};
 use fabric_node_core::{Arrival, GRACE, Route};
@@ -213,6 +214,9 @@ impl Endpoint for LocalEndpoint {
 
     async fn administer(&self, request: AdminRequest<'_>) -> Result<RawJson, MhsError> {
         let method = request.method;
+        if method == MethodId::TakeCheckpoint {
+            return request.serve::<TakeCheckpoint>(self).await;
+        }
         match_method!(bench, method, M => request.serve::<M>(self), _ => {
             return Err(method_not_found(method.name()))
         })
@@ -230,6 +234,20 @@ impl Handler<ReloadBench> for LocalEndpoint {
             Some(reloader) => reloader.reload().await,
             None => Err(method_not_found(request.method.name())),
         }
+    }
+}
+
+/// A bench gives the checkpoint that it keeps, so that an auditor need not ask the cluster for it.
+impl Handler<TakeCheckpoint> for LocalEndpoint {
+    async fn handle(
+        &self,
+        _: &AdminRequest<'_>,
+        _: TakeCheckpoint,
+    ) -> Result<TakenCheckpoint, MhsError> {
+        Ok(TakenCheckpoint {
+            checkpoint: self.bench.sign_checkpoint()?,
+            pending: Vec::new(),
+        })
     }
 }
 

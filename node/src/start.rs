@@ -90,6 +90,7 @@ pub async fn run(
     let name = identity.name().clone();
     let mut context = Context::new(name, clock.clone(), journal, shutdown.child_token());
     context.folder = Some(folder.to_path_buf());
+    context.identity = Some(identity.clone());
     context.history = Some(History::start(&config, clock.clone()));
     context.continuity.send_replace(recovered.continuity);
     let bench = Bench::start(context, recovered, setups).await;

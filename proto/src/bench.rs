@@ -29,6 +29,7 @@ use serde_json::Value;
 
 use crate::orders::Orders;
 use crate::preflight::Preflight;
+use crate::witness::CheckpointOffer;
 
 /// How many commands a bench holds at once, checked or running.
 pub const MAX_OPEN_COMMANDS: usize = 512;
@@ -82,6 +83,10 @@ pub enum BenchCall {
     Withdraw(Withdrawal),
     /// Asks whether the bench's journal continues the chain in the record. Reply: `Continues`.
     Compare(Lineage),
+    /// Reply: `Witnessed`, once that is on disk.
+    Witness(CheckpointOffer),
+    /// The checkpoint that the bench keeps, with its signature. Reply: `Checkpoint`.
+    SignCheckpoint,
     /// Stops one device. Reply: `Receipt`.
     Stop {
         device_id: DeviceId,

@@ -12,6 +12,7 @@ pub mod preflight;
 pub mod reply;
 mod role;
 pub mod wire;
+pub mod witness;
 
 #[allow(clippy::large_enum_variant, reason = "generated code")]
 mod generated {

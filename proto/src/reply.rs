@@ -5,6 +5,7 @@
 
 use std::marker::PhantomData;
 
+use fabric_evidence::Checkpoint;
 use fabric_schemas::alarm::{Alarm, AlarmStatus};
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::Stream;
@@ -21,6 +22,7 @@ use crate::bench::{
 };
 use crate::preflight::StepFinding;
 use crate::wire::WireError;
+use crate::witness::Witnessed;
 
 /// Declares an enum, and the conversions to and from the type that each variant holds.
 macro_rules! replies {
@@ -68,6 +70,8 @@ replies! {
         Findings(Vec<StepFinding>),
         RightsVersion(RightsVersion),
         Continues(bool),
+        Witnessed(Witnessed),
+        Checkpoint(Box<Checkpoint>),
         Cuts(Vec<Cut>),
         Snapshot(Verbatim<Snapshot>),
         Operations(Vec<OperationSummary>),
@@ -184,6 +188,8 @@ impl BenchReply {
             | Self::Findings(_)
             | Self::RightsVersion(_)
             | Self::Continues(_)
+            | Self::Witnessed(_)
+            | Self::Checkpoint(_)
             | Self::Cuts(_)
             | Self::Snapshot(_)
             | Self::WatchTally(_)

@@ -45,10 +45,14 @@ pub enum AlarmKind {
     History,
     /// Notifications do not reach a receiver.
     Receiver,
+    /// The record contradicts the checkpoint that a bench keeps.
+    Witness,
+    /// The time-stamping authority gives no stamps.
+    TimeStamp,
 }
 
 impl AlarmKind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Damage,
         Self::Divergence,
         Self::Clock,
@@ -59,6 +63,8 @@ impl AlarmKind {
         Self::Disk,
         Self::History,
         Self::Receiver,
+        Self::Witness,
+        Self::TimeStamp,
     ];
 
     /// Whether stored data is in doubt, so that a process may refuse to serve.
@@ -69,7 +75,7 @@ impl AlarmKind {
     /// That of an alarm which no rule gives another.
     pub fn severity(self) -> Severity {
         match self {
-            Self::Clock | Self::Certificate | Self::History => Severity::Minor,
+            Self::Clock | Self::Certificate | Self::History | Self::TimeStamp => Severity::Minor,
             _ => Severity::Major,
         }
     }

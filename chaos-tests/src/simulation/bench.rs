@@ -33,6 +33,7 @@ use super::executor::Process;
 use super::instrument::Instrument;
 use super::world::World;
 use crate::facility::{Host, Kind};
+use crate::history;
 
 const SYNC_LATENCY: Duration = Duration::from_millis(3);
 const READ_LATENCY: Duration = Duration::from_micros(200);
@@ -218,7 +219,14 @@ impl Bench {
             })
             .await?
         {
-            Answer::Reply(reply) => Ok(*reply),
+            Answer::Reply(reply) => {
+                if let BenchReply::Witnessed(kept) = &*reply
+                    && let Some(alarm) = kept.alarm(&self.hardware.host.name())
+                {
+                    self.world.note(history::Event::Alarm(alarm));
+                }
+                Ok(*reply)
+            }
             other => panic!("a call was answered with {other:?}"),
         }
     }

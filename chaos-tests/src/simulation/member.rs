@@ -513,6 +513,14 @@ impl Member {
                 caught_up: catch_up && cluster.catch_up().await.is_ok(),
                 result: self.recorder().find_stop(id, stop).await,
             },
+            Action::LookUpCheckpoint { link, checkpoint } => {
+                let caught_up = cluster.catch_up().await;
+                Event::CheckpointLookedUp {
+                    digest: caught_up.map(|()| cluster.store().digest_at(checkpoint.seq)),
+                    link,
+                    checkpoint,
+                }
+            }
             Action::SortBenchStops {
                 link,
                 stops,

@@ -56,6 +56,17 @@ impl Store {
         receipts
     }
 
+    /// That of the facility chain.
+    pub fn digest_at(&self, seq: u64) -> Option<Digest> {
+        let record = self.record();
+        let run = record.get(record.partition_point(|run| run.end.seq < seq))?;
+        let mut head = run.after;
+        for (_, body) in run.receipts.iter().take((seq - head.seq) as usize) {
+            head.append(body);
+        }
+        Some(head.digest)
+    }
+
     /// How many of the log's entries it has.
     pub fn applied(&self) -> usize {
         self.applied.get()

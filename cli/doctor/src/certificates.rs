@@ -68,7 +68,7 @@ fn check_secret(path: &Path) -> Option<Finding> {
 }
 
 fn check_api(api: &ApiConfig, tls: &TlsConfig, now: Timestamp) -> Vec<Finding> {
-    const REPLACE: &str = "Put a new certificate and its key in `api.tls`, and restart the member.";
+    const REPLACE: &str = "Put a new certificate and its key in the files of `api.tls`.";
     let tls = Tls {
         certificate_pem: tls.certificate_pem.clone(),
         key_pem: tls.key_pem.clone(),

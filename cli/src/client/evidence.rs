@@ -1,6 +1,7 @@
 //! The `labfabric evidence` commands, and `verify` itself.
 
 mod history;
+mod proofs;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -89,6 +90,9 @@ pub struct Verify {
     /// A checkpoint, a receipt or an earlier export that the file must contain; may be repeated
     #[arg(long = "witness", value_name = "FILE")]
     witnesses: Vec<PathBuf>,
+    /// The root certificate of a time-stamping authority. Only its stamps count; may be repeated
+    #[arg(long = "tsa-root", value_name = "FILE")]
+    tsa_roots: Vec<PathBuf>,
     /// The ledger of a `labfabric run`, whose receipts the file must contain
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
@@ -107,6 +111,10 @@ impl Verify {
         let ca_pem = read_text(&self.trust)?;
         let main = Verifier::new(&ca_pem);
         let mut main = main.map_err(|e| Failure::of_argument(e).about(self.trust.display()))?;
+        for path in &self.tsa_roots {
+            let trusted = main.trust_authorities(&read_text(path)?);
+            trusted.map_err(|error| Failure::of_argument(error).about(path.display()))?;
+        }
         for path in &self.witnesses {
             main.witness(witness(path, &ca_pem)?);
         }
@@ -292,6 +300,7 @@ fn show(verified: &Verified, ledger: Option<LedgerSummary>) {
             (found, _) => format!("{found} found unchanged"),
         },
     ));
+    facts.extend(proofs::facts(verified));
     if let Some(ledger) = ledger {
         let (checked, outcome) = (count(ledger.checked, "receipt"), ledger.outcome);
         facts.push((

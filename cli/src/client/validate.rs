@@ -71,7 +71,10 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
     (&["devices"], Kind::SiteLimits),
     (PLAN_MARKS, Kind::Plan),
     (&["shared", "affects"], Kind::Topology),
-    (&["durability", "retention_days"], Kind::Settings),
+    (
+        &["durability", "retention_days", "time_stamps"],
+        Kind::Settings,
+    ),
 ];
 const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["receipt_id"], Kind::Receipt),

@@ -68,7 +68,7 @@ pub fn list(state: &State, findings: Findings, now: Timestamp) -> Vec<AlarmStatu
             Some(device) if !state.directory.contains_key(device) => continue,
             Some(_) => {}
             // Only the leader sends, so only it can tell.
-            None if alarm.kind == AlarmKind::Receiver => {}
+            None if matches!(alarm.kind, AlarmKind::Receiver | AlarmKind::TimeStamp) => {}
             None if is_silent || is_forked && alarm.kind == AlarmKind::Offline => {}
             None if alarm.shelved.is_some() => alarm.clear(),
             None => continue,
@@ -132,7 +132,7 @@ impl AlarmReview {
             let mut alarm = AlarmStatus::clone(held);
             let is_unknown = match alarm.kind {
                 AlarmKind::Offline => self.offline_since.contains_key(&alarm.process),
-                AlarmKind::Receiver => false,
+                AlarmKind::Receiver | AlarmKind::TimeStamp => false,
                 _ => findings.silent.contains(&alarm.process),
             };
             if let Some(change) = alarm.end_shelf(time) {

@@ -4,6 +4,7 @@
 //! The first two are one state machine because of the promise that joins them: from the moment that a
 //! member knows of a stop, it passes no command to a bench that has not had that stop.
 
+mod checkpoints;
 mod device_stop;
 mod fan_out;
 mod forks;
@@ -190,6 +191,16 @@ impl Coordinator {
                 result,
             } => {
                 self.links.on_answered(&link, purpose, result.ok(), cx, out);
+                Affected::Link(link.bench)
+            }
+            Event::CheckpointLookedUp {
+                link,
+                checkpoint,
+                digest,
+            } => {
+                if let Some(feed) = self.links.checkpoints(&link) {
+                    feed.on_looked_up(checkpoint, digest, cx, out);
+                }
                 Affected::Link(link.bench)
             }
             Event::HelloRepeated { link, result } => {

@@ -6,6 +6,7 @@
 //! - [`runner`] is the leader's work on plans.
 //! - [`alarms`] lists the alarms, and [`delivery`] decides what each receiver is sent.
 //! - [`clocks`] takes the facility's time from a majority of clocks.
+//! - [`stamps`] decides when the record is time-stamped.
 //! - [`heads`] compares the members' copies.
 //! - [`acts`] writes the receipts of the cluster's own acts.
 
@@ -20,6 +21,7 @@ pub mod fixtures;
 pub mod heads;
 mod plan_receipts;
 pub mod runner;
+pub mod stamps;
 pub mod state;
 
 pub use self::context::Context;

@@ -114,6 +114,9 @@ pub struct Facility {
     pub head: Head,
     /// The receipts up to here belong in the archive.
     pub archived: Head,
+    /// The `seq` up to which the facility chain has been time-stamped.
+    #[serde(default)]
+    pub stamped: u64,
     pub settings: Settings,
     /// When the cluster was last restored from a backup.
     pub restored_at: Option<Timestamp>,
@@ -318,6 +321,7 @@ impl State {
         self.facility = Some(Arc::new(Facility {
             head: foundation.genesis.head(),
             archived: foundation.genesis.head(),
+            stamped: 0,
             genesis: foundation.genesis,
             settings: Settings::default(),
             restored_at: None,

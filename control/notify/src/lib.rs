@@ -19,6 +19,7 @@ use fabric_schemas::{EndpointId, json};
 pub use self::mail::HandedOver;
 use self::mail::Mailer;
 use self::webhook::Poster;
+pub use self::webhook::http_client;
 
 const SEND_WITHIN: Duration = Duration::from_secs(20);
 const MAX_RECEIVER_BYTES: usize = 32 * 1024;

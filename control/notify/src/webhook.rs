@@ -43,24 +43,7 @@ impl Poster {
         if (token.is_some() || webhook.url_file.is_some()) && url.scheme() == "http" && !is_local {
             return Err("a secret is sent only over https".into());
         }
-        #[allow(deprecated, reason = "ring is the one provider of the whole tree")]
-        let _already_installed = rustls::crypto::ring::default_provider().install_default();
-        // A redirect would turn the POST into a GET, whose success delivers nothing.
-        let mut builder = Client::builder().redirect(redirect::Policy::none());
-        if is_local {
-            builder = builder.no_proxy();
-        }
-        if let Some(pem) = ca_pem {
-            let roots = Certificate::from_pem_bundle(pem.as_bytes()).unwrap_or_default();
-            if roots.is_empty() {
-                return Err("`ca_pem` holds no certificate".into());
-            }
-            builder = builder.tls_certs_only(roots);
-        } else if url.scheme() == "http" {
-            // A host with no authorities installed can still send this.
-            builder = builder.tls_certs_only([]);
-        }
-        let client = builder.build().map_err(failure)?;
+        let client = http_client(&url, ca_pem)?;
         Ok(Self { client, url, token })
     }
 
@@ -97,6 +80,28 @@ fn kind_of(status: StatusCode) -> Undelivered {
         true => Undelivered::Refused(status.as_u16()),
         false => Undelivered::PutOff(status.as_u16()),
     }
+}
+
+/// A client that posts to `url`. It trusts `ca_pem`, or else the host's authorities.
+pub fn http_client(url: &Url, ca_pem: Option<&str>) -> Result<Client, Failure> {
+    #[allow(deprecated, reason = "ring is the one provider of the whole tree")]
+    let _already_installed = rustls::crypto::ring::default_provider().install_default();
+    // A redirect would turn the POST into a GET, whose success delivers nothing.
+    let mut builder = Client::builder().redirect(redirect::Policy::none());
+    if url.host_str().is_some_and(is_loopback) {
+        builder = builder.no_proxy();
+    }
+    if let Some(pem) = ca_pem {
+        let roots = Certificate::from_pem_bundle(pem.as_bytes()).unwrap_or_default();
+        if roots.is_empty() {
+            return Err("`ca_pem` holds no certificate".into());
+        }
+        builder = builder.tls_certs_only(roots);
+    } else if url.scheme() == "http" {
+        // A host with no authorities installed can still send this.
+        builder = builder.tls_certs_only([]);
+    }
+    builder.build().map_err(failure)
 }
 
 fn failure(error: reqwest::Error) -> Failure {

@@ -85,24 +85,25 @@ impl Cluster {
             alarm(Alarm::part_for(path), message, FILE_REMEDY)
         });
         let disk = low_disk(&self.name, self.file_store.folder());
-        let history = self.history_alarm.lock().clone();
+        let noted = self.noted_alarms.lock().clone();
         Condition {
             has_authority: self.authority().is_ok(),
             alarms: database
                 .into_iter()
                 .chain(files)
                 .chain(disk)
-                .chain(history)
+                .chain(noted.into_values())
                 .collect(),
         }
     }
 
-    pub fn note_history_alarm(&self, alarm: Option<Alarm>) {
-        let mut known = self.history_alarm.lock();
-        if let Some(alarm) = alarm.as_ref().filter(|_| alarm != *known) {
+    pub fn note_alarm(&self, kind: AlarmKind, alarm: Option<Alarm>) {
+        let mut noted = self.noted_alarms.lock();
+        let known = noted.remove(&kind);
+        if let Some(alarm) = alarm.as_ref().filter(|_| alarm != known) {
             tracing::error!("ALARM: {alarm}");
         }
-        *known = alarm;
+        noted.extend(alarm.map(|alarm| (kind, alarm)));
     }
 
     /// This member's, and those of the members that it is in touch with.

@@ -69,7 +69,7 @@ pub async fn order_alarm(
 pub async fn keep_reviewing(
     cluster: &Arc<Cluster>,
     benches: &Benches,
-    of_receivers: impl Fn() -> Vec<Alarm>,
+    of_outsiders: impl Fn() -> Vec<Alarm>,
 ) -> Infallible {
     let recorder = Recorder::new(cluster.clone());
     let mut review = AlarmReview::default();
@@ -81,7 +81,7 @@ pub async fn keep_reviewing(
             continue;
         }
         let mut findings = findings(cluster, benches);
-        findings.alarms.extend(of_receivers());
+        findings.alarms.extend(of_outsiders());
         for change in with_context(cluster, |cx| review.changes(findings, &online, cx)) {
             let receipt = recorder.receipt(&recorder.own_principal(), AlarmChange::CLASS, &change);
             let proposal = Proposal::recorded((&change).into(), &receipt);

@@ -16,6 +16,7 @@ use fabric_schemas::secrets::holds_token;
 use fabric_schemas::{Code, MhsError, json};
 
 use super::recorder::Recorder;
+use super::stamps;
 use crate::cluster::Cluster;
 
 const SETTINGS_SET: &str = "x-cap.labfabric.settings_set.v1";
@@ -43,7 +44,7 @@ impl Configuration {
 
 impl Handler<GetSettings> for Configuration {
     async fn handle(&self, _: &AdminRequest<'_>, _: GetSettings) -> Result<Settings, MhsError> {
-        Ok(self.cluster.state().facility()?.settings)
+        Ok(self.cluster.state().facility()?.settings.clone())
     }
 }
 
@@ -53,11 +54,17 @@ impl Handler<SetSettings> for Configuration {
         request: &AdminRequest<'_>,
         SetSettings(settings): SetSettings,
     ) -> Result<Settings, MhsError> {
+        if let Some(time_stamps) = &settings.time_stamps {
+            stamps::Authority::of(time_stamps)?;
+        }
         let receipt = self
             .recorder
-            .receipt(&request.caller.principal, SETTINGS_SET, settings);
+            .receipt(&request.caller.principal, SETTINGS_SET, &settings);
         self.recorder
-            .commit(Change::Maintenance(Maintenance::Set(settings)), &receipt)
+            .commit(
+                Change::Maintenance(Maintenance::Set(settings.clone())),
+                &receipt,
+            )
             .await?;
         Ok(settings)
     }

@@ -1,28 +1,42 @@
 //! Signed exports and checkpoints of the record.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use fabric_evidence::{Bundle, ExportQuery, Statement};
+use fabric_evidence::{Bundle, Checkpoint, ExportQuery, Statement};
 use fabric_facade::methods::{TakeCheckpoint, TakenCheckpoint};
 use fabric_facade::{AdminRequest, Handler};
-use fabric_schemas::{Code, MhsError};
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::Identity;
+use futures::future::join_all;
+use tokio::time::Instant;
 
+use super::benches::Benches;
 use super::collector::Collector;
 use super::pages::Pager;
 use crate::cluster::Cluster;
 use crate::store::Record;
 
+const ASK_BENCH_WITHIN: Duration = Duration::from_secs(1);
+
 pub struct Exports {
     cluster: Arc<Cluster>,
+    benches: Benches,
     collector: Collector,
     identity: Identity,
 }
 
 impl Exports {
-    pub fn new(cluster: &Arc<Cluster>, collector: &Collector, identity: &Identity) -> Self {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        benches: &Benches,
+        collector: &Collector,
+        identity: &Identity,
+    ) -> Self {
         Self {
             cluster: cluster.clone(),
+            benches: benches.clone(),
             collector: collector.clone(),
             identity: identity.clone(),
         }
@@ -37,6 +51,11 @@ impl Exports {
             })?),
         };
         let pending = self.collector.collect_from(bench.as_ref()).await?;
+        // Asked before the page is cut, so that they are not of later receipts.
+        let mut checkpoints = match bench {
+            None => self.checkpoints_of_benches(&pending).await,
+            Some(_) => Vec::new(),
+        };
         let (state, now) = (self.cluster.state(), self.cluster.wall());
         let pager = Pager::of(state, bench.as_ref())?;
         let paging =
@@ -46,9 +65,23 @@ impl Exports {
             MhsError::new(Code::EvidenceUnknown, message)
         })?;
         page.fabric.pending = pending;
+        checkpoints.retain(|it| page.passes(&it.statement));
+        page.fabric.checkpoints = checkpoints;
         let own = &self.identity;
         page.sign(own.signing_key(), &own.certificate_pem(), query.sign);
         Ok(page)
+    }
+
+    async fn checkpoints_of_benches(&self, pending: &[Name]) -> Vec<Checkpoint> {
+        let (ready, deadline) = (self.benches.ready(), Instant::now() + ASK_BENCH_WITHIN);
+        let asked = ready.iter().filter(|bench| !pending.contains(bench));
+        let answers = join_all(asked.map(async |bench| {
+            let reply = self
+                .benches
+                .call(bench, &BenchCall::SignCheckpoint, deadline);
+            reply.await.and_then(Box::<Checkpoint>::try_from)
+        }));
+        answers.await.into_iter().flatten().map(|it| *it).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use fabric_control_core::state::PlanEntry;
-use fabric_schemas::Timestamp;
+use fabric_server::ServedTls;
 use fabric_telemetry::key;
 use fabric_telemetry::metrics::{Gauge, Gauges, Report};
 use fabric_trust::Identity;
@@ -27,7 +27,7 @@ pub struct MemberGauges {
     pub identity: Identity,
     pub folder: PathBuf,
     /// None without TLS.
-    pub api_expires_at: Option<Timestamp>,
+    pub api_tls: Option<ServedTls>,
 }
 
 impl Gauges for MemberGauges {
@@ -40,7 +40,7 @@ impl Gauges for MemberGauges {
             Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
             Gauge::CertificateExpiry => {
                 to.expiry("link", self.identity.expires_at());
-                (self.api_expires_at.iter()).for_each(|at| to.expiry("api", *at));
+                (self.api_tls.iter()).for_each(|it| to.expiry("api", it.expires_at()));
             }
             Gauge::RaftRole => {
                 let own = cluster.metrics().state;

@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep};
 use super::alarms::keep_reviewing;
 use super::benches::Benches;
 use super::recorder::with_context;
+use super::stamps::keep_stamping;
 use crate::cluster::Cluster;
 
 /// What happens within this time goes into one message.
@@ -29,14 +30,20 @@ const READ_BYTES: usize = 1024 * 1024;
 /// The alarms of each receiver.
 type Outages = Arc<Mutex<BTreeMap<Name, Vec<Alarm>>>>;
 
-/// Reviews alarms and sends notifications whenever this member leads.
+/// Reviews alarms, sends notifications and has the record time-stamped whenever this member leads.
 pub async fn keep_notifying(cluster: Arc<Cluster>, benches: Benches) {
     let (cluster, benches) = (&cluster, &benches);
     let lead = |_term| async move {
         let outages = Outages::default();
-        let of_receivers = || outages.lock().values().flatten().cloned().collect();
+        let of_authority: Mutex<Option<Alarm>> = Mutex::default();
+        let of_outsiders = || {
+            let mut alarms = Vec::from_iter(outages.lock().values().flatten().cloned());
+            alarms.extend(of_authority.lock().clone());
+            alarms
+        };
         tokio::select! {
-            never = keep_reviewing(cluster, benches, of_receivers) => match never {},
+            never = keep_reviewing(cluster, benches, of_outsiders) => match never {},
+            never = keep_stamping(cluster, &of_authority) => match never {},
             never = follow_receivers(cluster, &outages) => match never {},
         }
     };

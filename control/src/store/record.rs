@@ -156,16 +156,21 @@ impl Record {
 
     /// Whether the facility chain, or a bench's `chain`, passes through `head`.
     pub fn passes(&self, chain: Option<Digest>, head: Head) -> Result<bool, StoreError> {
-        let Some(run) = self.run_after(chain, head.seq.saturating_sub(1))? else {
-            return Ok(false);
+        Ok(self.digest_at(chain, head.seq)? == Some(head.digest))
+    }
+
+    /// The digest that the facility chain, or a bench's `chain`, has at `seq`.
+    pub fn digest_at(&self, chain: Option<Digest>, seq: u64) -> Result<Option<Digest>, StoreError> {
+        let Some(run) = self.run_after(chain, seq.saturating_sub(1))? else {
+            return Ok(None);
         };
         let mut at = run.start(chain);
-        let mut bodies = run.receipts.iter();
-        Ok(at == head
-            || bodies.any(|(_, body)| {
+        for (_, body) in &run.receipts {
+            if at.seq < seq {
                 at.append(body);
-                at == head
-            }))
+            }
+        }
+        Ok((at.seq == seq).then_some(at.digest))
     }
 
     fn look_up(

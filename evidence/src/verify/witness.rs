@@ -7,8 +7,8 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, Digest, MhsError, ReceiptId, json};
 use serde_json::Value;
 
-use super::{Entry, Place, Verified, broken, read_receipt, truncated};
-use crate::{Checkpoint, Statement};
+use super::{Entry, Place, Proof, ProofKind, Verified, broken, read_receipt, truncated};
+use crate::Checkpoint;
 
 #[derive(Clone, Debug)]
 pub struct Witness(WitnessKind);
@@ -24,6 +24,8 @@ enum WitnessKind {
     Checkpoint {
         chain: Digest,
         head: Head,
+        /// An earlier export gives none.
+        proof: Option<Proof>,
     },
 }
 
@@ -61,12 +63,25 @@ impl Witness {
         Self(WitnessKind::Checkpoint {
             chain: earlier.chain,
             head: earlier.head,
+            proof: None,
         })
     }
 
     pub fn checkpoint(checkpoint: &Checkpoint, ca_pem: &str) -> Result<Self, MhsError> {
-        let Statement { chain, head, .. } = *checkpoint.verify(ca_pem)?;
-        Ok(Self(WitnessKind::Checkpoint { chain, head }))
+        let (statement, by) = (&checkpoint.statement, checkpoint.signer(ca_pem)?);
+        Ok(Self(WitnessKind::Checkpoint {
+            chain: statement.chain,
+            head: statement.head,
+            proof: Some(statement.proof(ProofKind::Witness, &by)),
+        }))
+    }
+
+    /// What it proves of an export that contains it.
+    pub(super) fn proof(&self) -> Option<Proof> {
+        match &self.0 {
+            WitnessKind::Checkpoint { proof, .. } => proof.clone(),
+            WitnessKind::Receipt { .. } => None,
+        }
     }
 
     /// Whether this is a checkpoint whose head is `digest`.

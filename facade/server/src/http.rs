@@ -21,11 +21,10 @@ use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{MethodRouter, get, post};
 use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::certificate::ApiCertificate;
+pub use self::certificate::{ApiCertificate, ServedTls};
 use self::guard::AllowedNames;
 use self::mcp::Hosts;
 use crate::dispatch::Dispatcher;
@@ -59,14 +58,14 @@ pub const ROUTES: [&str; 15] = [
 #[derive(Clone, Default)]
 pub struct ServeOptions {
     /// Required unless the listener is on loopback.
-    pub tls: Option<Tls>,
+    pub tls: Option<ServedTls>,
     /// Names that a request's `Host` may have, besides loopback and the listener's own address.
     pub allowed_hosts: Vec<String>,
     /// Web pages that may call the API, such as `https://console.example`.
     pub allowed_origins: Vec<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Tls {
     /// The server's certificate, then any intermediates.
     pub certificate_pem: String,
@@ -104,7 +103,7 @@ pub async fn serve(
     options: ServeOptions,
     shutdown: CancellationToken,
 ) -> Result<(), ServeError> {
-    let tls = options.acceptor(listener.local_addr()?)?;
+    let tls = options.tls_for(listener.local_addr()?)?;
     let drained = CancellationToken::new();
     let (transports, hosts): (&[_], _) = match endpoint.role() {
         Role::Member(_) => (&["http", "sse", "ws", "mcp"], Some(Hosts::default())),
@@ -160,9 +159,9 @@ pub async fn serve(
 }
 
 impl ServeOptions {
-    fn acceptor(&self, address: SocketAddr) -> Result<Option<TlsAcceptor>, ServeError> {
+    fn tls_for(&self, address: SocketAddr) -> Result<Option<ServedTls>, ServeError> {
         match &self.tls {
-            Some(tls) => listener::acceptor(tls).map(Some),
+            Some(tls) => Ok(Some(tls.clone())),
             None if address.ip().to_canonical().is_loopback() => Ok(None),
             None => Err(ServeError::Insecure(address)),
         }
@@ -175,7 +174,7 @@ mod tests {
 
     #[test]
     fn only_loopback_is_served_without_tls() {
-        let plain = |address: &str| ServeOptions::default().acceptor(address.parse().unwrap());
+        let plain = |address: &str| ServeOptions::default().tls_for(address.parse().unwrap());
         for address in ["127.0.0.1:7400", "127.8.0.1:7400", "[::1]:7400"] {
             assert!(plain(address).is_ok(), "{address}");
         }

@@ -13,5 +13,5 @@ pub mod stdio;
 mod tests;
 mod turns;
 
-pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
+pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, ServedTls, Tls, serve};
 pub use plan_client::PlanClient;

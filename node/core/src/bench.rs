@@ -9,6 +9,7 @@ mod recovery;
 mod revoked;
 mod stopping;
 mod unknowns;
+mod witness;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use fabric_envelope::instrument::Place;
 use fabric_proto::bench::OperationSummary;
+use fabric_proto::witness::Witnessed;
 use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::DeviceState;
@@ -28,6 +30,7 @@ use self::devices::Devices;
 use self::reconfigure::Reload;
 use self::revoked::Revoked;
 use self::stopping::{Reply as StopReply, Stopping};
+use self::witness::Witness;
 use crate::action::{Action, Answer};
 use crate::config::{DeviceConfig, Identity, Installed};
 use crate::context::{Caller, Context, Reply};
@@ -46,6 +49,7 @@ pub struct Bench {
     cx: Context,
     devices: Devices,
     revoked: Revoked,
+    witness: Witness,
     recount: Recount,
     waiting: Vec<(CallId, Waiting)>,
     reload: Option<(CallId, Reload)>,
@@ -97,6 +101,7 @@ impl Bench {
             cx,
             devices,
             revoked: Revoked::new(recovered.revoked),
+            witness: Witness::new(recovered.witnessed),
             recount: Recount::default(),
             waiting: Vec::new(),
             reload: None,
@@ -149,6 +154,11 @@ impl Bench {
             metrics: (self.devices[device.instrument.slot].monitor.as_ref())
                 .and_then(Monitor::metrics),
         })
+    }
+
+    /// The checkpoint of the facility chain that it keeps.
+    pub fn witnessed(&self) -> Option<Witnessed> {
+        self.witness.kept()
     }
 
     /// Those of its devices.
@@ -207,7 +217,8 @@ impl Bench {
                 prepared,
             } => {
                 let caller = Caller { id, arrival };
-                match route(devices, &mut self.revoked, caller, call, prepared, cx) {
+                let (revoked, witness) = (&mut self.revoked, &mut self.witness);
+                match route(devices, revoked, witness, caller, call, prepared, cx) {
                     Ok(waiting) => self.waiting.extend(waiting.map(|it| (id, it))),
                     Err(error) => self.cx.fail(id, error),
                 }
@@ -309,8 +320,9 @@ impl Bench {
         loop {
             self.devices.advance_touched(&mut self.cx);
             let (devices, cx) = (&mut self.devices, &mut self.cx);
+            let (revoked, witness) = (&mut self.revoked, &mut self.witness);
             (self.waiting)
-                .retain_mut(|(id, it)| it.poll(*id, devices, &mut self.revoked, cx).is_none());
+                .retain_mut(|(id, it)| it.poll(*id, devices, revoked, witness, cx).is_none());
             if let Some((id, reload)) = &mut self.reload
                 && let Some(changes) = reload.poll(devices, cx)
             {

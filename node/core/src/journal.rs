@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use fabric_envelope::instrument::Artifact;
 use fabric_proto::bench::{Revocations, SessionTally};
+use fabric_proto::witness::Witnessed;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{
     Code, CommandId, DeviceId, Digest, MhsError, OperationId, RawJson, SessionId,
@@ -49,6 +50,8 @@ pub enum Entry {
     Latch(DeviceId),
     /// Every revoked token that the bench keeps.
     Revoked(Revocations),
+    /// The checkpoint of the facility chain that the bench keeps.
+    Witnessed(Witnessed),
 }
 
 impl Entry {
@@ -180,6 +183,7 @@ pub struct Recovered {
     /// Those that no receipt has closed.
     pub intents: Vec<Intent>,
     pub revoked: Revocations,
+    pub witnessed: Option<Witnessed>,
 }
 
 impl Recovered {
@@ -194,6 +198,7 @@ impl Recovered {
                 self.apply_receipt(&receipt.device_id, receipt.command_id, *filing, revision);
             }
             Entry::Revoked(tokens) => self.revoked.clone_from(tokens),
+            Entry::Witnessed(kept) => self.witnessed = Some(*kept),
             Entry::Checkpoint | Entry::Latch(_) => {}
         }
         if let Some((device, ledger)) = &write.ledger {

@@ -41,6 +41,8 @@ impl Bench {
                 revision: Some(revision),
             } => self.seek(&device_id, &resource, revision)?.into(),
             BenchCall::Compare(lineage) => self.compare(lineage).await?.into(),
+            BenchCall::Witness(_) => self.witness(call, arrival).await?,
+            BenchCall::SignCheckpoint => Box::new(self.sign_checkpoint()?).into(),
             BenchCall::ListOperations { session_id } => self.operations(session_id).await?.into(),
             BenchCall::Watch(watch) => self.watch(&watch, arrival).map(drop)?.into(),
             BenchCall::TakeEvents { watch, attachment } => match self.watch(&watch, arrival)? {
@@ -83,7 +85,11 @@ impl Bench {
         })
     }
 
-    async fn decide(&self, call: BenchCall, arrival: Arrival) -> Result<BenchReply, MhsError> {
+    pub(super) async fn decide(
+        &self,
+        call: BenchCall,
+        arrival: Arrival,
+    ) -> Result<BenchReply, MhsError> {
         let prepared = match &call {
             BenchCall::Command(command) if !call.is_stop() => {
                 let installed = self.installed.read().get(&command.device_id).cloned();

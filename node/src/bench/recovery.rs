@@ -135,6 +135,7 @@ impl Bench {
             .chain(of_former)
             .chain(of_stranded)
             .chain(of_artifacts)
+            .chain(self.witness_alarm())
             .chain(of_history)
             .chain(of_disk)
             .chain(of_certificate))

@@ -23,6 +23,7 @@ pub const CONTINUITY: &str = "continuity";
 /// Apart from [`CONTINUITY`], so that nothing later can undo it.
 pub const FORKED: &str = "forked";
 pub const REVOKED: &str = "revoked";
+pub const WITNESSED: &str = "witnessed";
 pub const INCIDENT: &str = "incident";
 pub const CONSENT: &str = "consent";
 

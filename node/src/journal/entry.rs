@@ -10,6 +10,7 @@ use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, ReceiptId, Sessio
 use serde::{Deserialize, Serialize};
 
 use super::Continuity;
+use super::documents::WITNESSED;
 use super::documents::{CONSENT, CONTINUITY, Document, FORKED, Key, Kind, Position, REVOKED};
 use super::frames::Framed;
 
@@ -76,6 +77,8 @@ pub enum Record {
     Revoked(String),
     /// An operator's [`super::Consent`], as JSON.
     Consent(String),
+    /// The checkpoint of the facility chain that the bench keeps, as JSON.
+    Witnessed(String),
 }
 
 impl Record {
@@ -103,6 +106,7 @@ impl Record {
             Self::Continuity(Continuity::Forked) => vec![Document::fact(FORKED, group, &true)],
             Self::Continuity(next) => vec![Document::fact(CONTINUITY, group, next)],
             Self::Revoked(json) => vec![document(Key::fact(REVOKED), json)],
+            Self::Witnessed(json) => vec![document(Key::fact(WITNESSED), json)],
             Self::Consent(json) => vec![document(Key::fact(CONSENT), json)],
             Self::Receipt(_) | Self::Forget(_) | Self::Checkpoint | Self::Latch(_) => Vec::new(),
         }
@@ -185,6 +189,7 @@ impl From<Entry> for Record {
             Entry::Checkpoint => Self::Checkpoint,
             Entry::Latch(device) => Self::Latch(device),
             Entry::Revoked(tokens) => Self::Revoked(text_of(&tokens)),
+            Entry::Witnessed(kept) => Self::Witnessed(text_of(&kept)),
         }
     }
 }

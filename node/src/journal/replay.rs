@@ -190,6 +190,7 @@ impl Start {
                     *continuity = *next;
                 }
                 Record::Revoked(tokens) => recovered.revoked = serde_json::from_str(tokens)?,
+                Record::Witnessed(kept) => recovered.witnessed = serde_json::from_str(kept)?,
                 Record::Consent(consent) => {
                     if let Some(incident) = &mut self.incident {
                         incident.accept(serde_json::from_str(consent)?);

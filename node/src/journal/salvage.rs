@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 
 use super::disk::{DATABASE, Disk, File, LOG_FILES};
 use super::documents::{Document, FLOOR, FORKED, GENESIS, INCIDENT, Key, Kind, POSITION};
-use super::documents::{Position, REVOKED};
+use super::documents::{Position, REVOKED, WITNESSED};
 use super::entry::{Group, ReceiptRow};
 use super::frames::{self, Framed, Scan};
 use super::tables::Tables;
@@ -197,6 +197,7 @@ impl Salvage {
     pub fn recovered(&self) -> Result<fabric_node_core::Recovered, JournalError> {
         let mut recovered = fabric_node_core::Recovered {
             revoked: self.fact(REVOKED)?.unwrap_or_default(),
+            witnessed: self.fact(WITNESSED)?,
             ..Default::default()
         };
         for ledger in self.documents_of(Kind::Ledger) {

@@ -14,7 +14,7 @@ use redb::{ReadOnlyTable, ReadTransaction, ReadableTable};
 use super::artifacts::Listed;
 use super::backlog::Gaps;
 use super::documents::{CONSENT, CONTINUITY, DOCUMENTS, Documents, FORKED, GENESIS, INCIDENT};
-use super::documents::{Document, Key, Kind, POSITION, Position, REVOKED, RowKey};
+use super::documents::{Document, Key, Kind, POSITION, Position, REVOKED, RowKey, WITNESSED};
 use super::entry::ReceiptRow;
 use super::tables::{self, ARTIFACT_OWNERS, ARTIFACTS, OPERATIONS, OUTCOMES};
 use super::tables::{RECEIPT_IDS, RECEIPTS, REVISIONS, SESSION_OPERATIONS, TALLIES};
@@ -116,6 +116,7 @@ impl View {
         let documents = self.documents()?;
         let mut recovered = fabric_node_core::Recovered {
             revoked: documents.fact(REVOKED)?.unwrap_or_default(),
+            witnessed: documents.fact(WITNESSED)?,
             ..Default::default()
         };
         for ledger in documents.all_of(Kind::Ledger)? {

@@ -22,6 +22,7 @@ use crate::bench::{
 use crate::orders::{LeaseHolder, Orders};
 use crate::preflight::{Finding, NoteKind, Preflight, StepFinding};
 use crate::reply::{BenchReply, KeptReading, RightsVersion, StopEpoch};
+use crate::witness::{CheckpointOffer, Contradiction, InRecord, Lookup, Witnessed};
 use crate::{enumeration, message, oneof, pb};
 
 oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
@@ -49,6 +50,8 @@ oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
     Preflight(preflight),
     RightsVersion(version) = pb::RightsVersion,
     Compare(lineage),
+    Witness(offer),
+    SignCheckpoint,
     UntoldCuts(recipient),
     Snapshot { device_id } = pb::TakeSnapshot,
     ListOperations { session_id } = pb::ListOperations,
@@ -78,6 +81,8 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     Findings(findings),
     RightsVersion(version),
     Continues(continues) = pb::Comparison,
+    Witnessed(kept),
+    Checkpoint(signed),
     Cuts(cuts),
     Snapshot(snapshot),
     Operations(operations),
@@ -144,6 +149,17 @@ message!(RightsVersion => pb::RightsVersion { version });
 message!(Withdrawal => pb::Withdrawal { session_id, capabilities, devices, cause });
 message!(Vec<CapabilityId> => pb::Capabilities[ids]);
 message!(Lineage => pb::Lineage { chain, head, is_forked });
+message!(CheckpointOffer => pb::CheckpointOffer { chain, head, lookup });
+message!(Lookup => pb::Lookup { checkpoint, found });
+oneof!(InRecord => pb::InRecord, pb::in_record::Kind {
+    Digest(digest),
+    Missing,
+    Archived,
+    Acknowledged,
+});
+message!(Witnessed => pb::Witnessed { chain, head, at, contradiction });
+enumeration!(Contradiction => pb::Contradiction { Shortened, Rewritten });
+crate::documents!(fabric_evidence::Checkpoint);
 message!(RecoveryOrder => pb::RecoveryOrder { by, reason, without_record, ordered_at });
 message!(RecoveryReport => pb::RecoveryReport {
     was_damaged, restored, lost, moved, artifacts_set_aside, adopted

@@ -44,7 +44,8 @@ impl<T> Wire<pb::Json> for Verbatim<T> {
 enumeration!(Role => pb::Role { Bench, Control });
 enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });
 enumeration!(AlarmKind => pb::AlarmKind {
-    Damage, Divergence, Clock, Certificate, Stop, Reading, Offline, Disk, History, Receiver
+    Damage, Divergence, Clock, Certificate, Stop, Reading, Offline, Disk, History, Receiver,
+    Witness, TimeStamp
 });
 message!(Alarm => pb::Alarm { kind, process, part, message, remedy });
 message!(Vec<Alarm> => pb::Alarms[alarms]);

@@ -11,7 +11,7 @@ use super::{Connection, Context, Outcome, output, word};
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// A TOML file with `durability` and `retention_days`. What it leaves out returns to its default
+    /// A TOML file with `durability`, `retention_days` and `[time_stamps]`. What it leaves out returns to its default
     file: Option<PathBuf>,
     #[command(flatten)]
     pub connection: Connection,
@@ -29,9 +29,13 @@ impl Settings {
             }
         };
         context.show(&held, |held| {
+            let time_stamps = held.time_stamps.as_ref().map_or("none".to_owned(), |it| {
+                format!("{}, every {} s", it.url, it.every_s.seconds())
+            });
             output::facts([
                 ("durability", word(&held.durability)),
                 ("retention_days", word(&held.retention_days)),
+                ("time_stamps", time_stamps),
             ]);
         })
     }

@@ -9,6 +9,7 @@ use fabric_proto::{Hello, Welcome};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, StopId};
 
+use super::checkpoints::CheckpointFeed;
 use super::forks::{Runs, propose_fork};
 use super::gate::Gate;
 use super::held::{HeldStops, MAX_HELD_STOPS};
@@ -46,6 +47,7 @@ struct Link {
     gate: Gate,
     registration: Registration,
     revocations: RevocationFeed,
+    checkpoints: CheckpointFeed,
 }
 
 impl Link {
@@ -54,6 +56,7 @@ impl Link {
         if self.phase == Phase::Ready {
             self.gate.advance(held, cx, out);
             self.revocations.advance(&self.id, cx, out);
+            self.checkpoints.advance(cx, out);
         }
     }
 
@@ -203,6 +206,7 @@ impl Links {
             gate: Gate::new(id.clone(), key),
             registration: Registration::new(id.clone(), hello),
             revocations: RevocationFeed::default(),
+            checkpoints: CheckpointFeed::new(id.clone()),
             id,
         };
         if let Some(former) = self.current.insert(link.id.bench.clone(), link) {
@@ -286,6 +290,10 @@ impl Links {
         self.get(id).map(|link| &mut link.registration)
     }
 
+    pub fn checkpoints(&mut self, id: &LinkId) -> Option<&mut CheckpointFeed> {
+        self.get(id).map(|link| &mut link.checkpoints)
+    }
+
     pub fn on_answered(
         &mut self,
         id: &LinkId,
@@ -298,6 +306,10 @@ impl Links {
             return;
         };
         match (purpose, answer) {
+            (CallPurpose::Checkpoint(offer), answer) => {
+                let kept = answer.and_then(|it| it.try_into().ok());
+                link.checkpoints.on_answered(offer, kept, cx, out);
+            }
             (CallPurpose::Revocations(tokens), Some(_)) => link.revocations.on_stored(tokens),
             (CallPurpose::Revocations(_), None) => link.revocations.on_failed(id, cx, out),
             (CallPurpose::Orders { version }, Some(_)) => link.gate.on_orders_carried(version),

@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use fabric_proto::bench::{BenchCall, Lineage};
 use fabric_proto::reply::BenchReply;
+use fabric_proto::witness::CheckpointOffer;
 use fabric_proto::{Hello, Tail, Welcome};
-use fabric_schemas::chain::Link;
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::{DeviceStop, Receipt};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Digest, MhsError, Name, RawJson, ReceiptId, StopId, Timestamp, TokenId};
@@ -148,6 +149,12 @@ pub enum Event {
         caught_up: bool,
         result: Result<Recorded, MhsError>,
     },
+    CheckpointLookedUp {
+        link: LinkId,
+        checkpoint: Head,
+        /// None if this member has no receipt with that number.
+        digest: Result<Option<Digest>, MhsError>,
+    },
     BenchStopsSorted {
         link: LinkId,
         committed: Vec<StopId>,
@@ -222,6 +229,12 @@ pub enum Action {
         stop: StopId,
         catch_up: bool,
     },
+    /// Catch up with the leader, or fail. Then find the digest that the facility chain has at the
+    /// checkpoint's `seq`. [`Event::CheckpointLookedUp`].
+    LookUpCheckpoint {
+        link: LinkId,
+        checkpoint: Head,
+    },
     /// If a leader is known, try to catch up with it by `deadline`. Either way, then look for
     /// each stop in the record. [`Event::BenchStopsSorted`].
     SortBenchStops {
@@ -280,6 +293,7 @@ pub enum CallPurpose {
         version: u64,
     },
     Revocations(Vec<TokenId>),
+    Checkpoint(CheckpointOffer),
 }
 
 /// Why something was proposed. The runtime hands it back.

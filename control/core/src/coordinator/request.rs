@@ -72,7 +72,12 @@ impl Request {
         let backoff = self
             .backoff
             .get_or_insert_with(|| out.backoff(FIRST_PAUSE, longest));
-        let at = cx.now + backoff.next_delay();
+        let delay = backoff.next_delay();
+        self.pause(delay, timer, cx, out);
+    }
+
+    pub fn pause(&mut self, length: Duration, timer: Timer, cx: Context, out: &mut Outbox) {
+        let at = cx.now + length;
         self.phase = Phase::PausedUntil(at);
         out.push(Action::SetTimer(at, timer));
     }

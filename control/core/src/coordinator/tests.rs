@@ -47,6 +47,8 @@ struct Rig {
     later: Vec<(Instant, Event)>,
     /// The actions for other members, and the links that were closed.
     outside: Vec<Action>,
+    /// Those of the rounds of checkpoints, which the test answers itself.
+    of_checkpoints: Vec<Action>,
     answers: BTreeMap<CallId, Result<Answer, MhsError>>,
     last_number: u64,
 }
@@ -90,6 +92,7 @@ impl Rig {
             benches: benches.into(),
             later: Vec::new(),
             outside: Vec::new(),
+            of_checkpoints: Vec::new(),
             answers: BTreeMap::new(),
             last_number: 0,
         }
@@ -267,6 +270,11 @@ impl Rig {
                     },
                 );
             }
+            Action::CallBench {
+                purpose: CallPurpose::Checkpoint(_),
+                ..
+            }
+            | Action::LookUpCheckpoint { .. } => self.of_checkpoints.push(action),
             Action::CallBench {
                 link,
                 purpose,

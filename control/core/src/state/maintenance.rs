@@ -26,6 +26,8 @@ pub enum Maintenance {
     Fork(Name, PublicKey, String),
     Set(Settings),
     Archive(Head),
+    /// Its receipt holds a time stamp of the facility chain up to this `seq`.
+    Stamp(u64),
     Pin(Box<Pin>),
     Unpin(Uri, u64),
     Report(Arc<serde_json::Value>),
@@ -78,6 +80,10 @@ impl State {
                 return Ok(Outcome::Unchanged);
             }
             Maintenance::Archive(head) => self.alter_facility(effects)?.archived = head,
+            Maintenance::Stamp(seq) if seq <= self.facility()?.stamped => {
+                return Ok(Outcome::Unchanged);
+            }
+            Maintenance::Stamp(seq) => self.alter_facility(effects)?.stamped = seq,
             Maintenance::Pin(pin) => {
                 if !Arc::make_mut(&mut self.extensions).pin(*pin)? {
                     return Ok(Outcome::Unchanged);

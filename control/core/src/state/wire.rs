@@ -3,7 +3,7 @@
 mod documents;
 
 use bytes::Bytes;
-use fabric_config::settings::{Durability, Settings};
+use fabric_config::settings::{Durability, Settings, TimeStamps};
 use fabric_config::topology::Topology;
 use fabric_evidence::signer::Signer;
 use fabric_extension::Pin;
@@ -141,6 +141,7 @@ oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
     Fork(bench, key, reason) = entry::ForkFound,
     Set(settings) = entry::SetSettings,
     Archive(head),
+    Stamp(seq),
     Pin(pin) = entry::AddPin,
     Unpin(uri, major) = entry::Unpin,
     Report(report),
@@ -257,6 +258,7 @@ impl Field<Option<entry::Settings>, Foreign> for Settings {
         Some(entry::Settings {
             durability: durability.into(),
             retention_days: self.retention_days.days(),
+            time_stamps: self.time_stamps.as_ref().map(write_time_stamps),
         })
     }
 
@@ -269,8 +271,25 @@ impl Field<Option<entry::Settings>, Foreign> for Settings {
                 entry::Durability::Unspecified => return Err(WireError::unknown_kind()),
             },
             retention_days: wire.retention_days.try_into().map_err(WireError::invalid)?,
+            time_stamps: wire.time_stamps.map(read_time_stamps).transpose()?,
         })
     }
+}
+
+fn write_time_stamps(stamps: &TimeStamps) -> entry::TimeStamps {
+    entry::TimeStamps {
+        url: stamps.url.clone(),
+        every_s: stamps.every_s.seconds(),
+        root_pem: stamps.root_pem.clone(),
+    }
+}
+
+fn read_time_stamps(wire: entry::TimeStamps) -> Result<TimeStamps, WireError> {
+    Ok(TimeStamps {
+        url: wire.url,
+        every_s: wire.every_s.try_into().map_err(WireError::invalid)?,
+        root_pem: wire.root_pem,
+    })
 }
 
 impl Field<Option<entry::Topology>, Foreign> for Topology {

@@ -122,6 +122,11 @@ impl ActionRunner {
                     result: self.recorder.find_stop(id, stop).await,
                 }
             }
+            Action::LookUpCheckpoint { link, checkpoint } => Event::CheckpointLookedUp {
+                digest: self.cluster.digest_at(checkpoint.seq).await,
+                link,
+                checkpoint,
+            },
             Action::SortBenchStops {
                 link,
                 stops,

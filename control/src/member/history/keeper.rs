@@ -143,7 +143,8 @@ impl Keeper {
                 lost.push(listed);
             }
         }
-        self.cluster.note_history_alarm(self.alarm(&lost, has_room));
+        self.cluster
+            .note_alarm(AlarmKind::History, self.alarm(&lost, has_room));
         join_all(
             survey
                 .held

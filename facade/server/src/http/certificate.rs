@@ -1,10 +1,14 @@
-//! What a client will find in the API's certificate.
+//! The API's certificate: what a client will find in it, and its replacement while the API serves.
+
+use std::sync::Arc;
 
 use fabric_schemas::Timestamp;
+use parking_lot::RwLock;
 use rustls::client::verify_server_name;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
+use tokio_rustls::TlsAcceptor;
 use x509_parser::time::ASN1Time;
 
 use super::{ServeError, Tls, guard, listener};
@@ -13,6 +17,47 @@ pub struct ApiCertificate {
     pub valid_from: Timestamp,
     pub expires_at: Timestamp,
     der: CertificateDer<'static>,
+}
+
+/// The certificate that new connections get. Open connections keep theirs.
+#[derive(Clone)]
+pub struct ServedTls(Arc<RwLock<Served>>);
+
+struct Served {
+    acceptor: TlsAcceptor,
+    expires_at: Timestamp,
+}
+
+impl ServedTls {
+    pub fn new(tls: &Tls) -> Result<Self, ServeError> {
+        Ok(Self(Arc::new(RwLock::new(Served {
+            acceptor: listener::acceptor(tls)?,
+            expires_at: tls.certificate()?.expires_at,
+        }))))
+    }
+
+    /// If it fails, the old certificate stays.
+    pub fn replace(&self, tls: &Tls, now: Timestamp) -> Result<(), ServeError> {
+        let (acceptor, certificate) = (listener::acceptor(tls)?, tls.certificate()?);
+        let (from, expires_at) = (certificate.valid_from, certificate.expires_at);
+        if !(from..expires_at).contains(&now) {
+            let why = format!("the certificate is valid only from {from} to {expires_at}");
+            return Err(ServeError::Tls(why));
+        }
+        *self.0.write() = Served {
+            acceptor,
+            expires_at,
+        };
+        Ok(())
+    }
+
+    pub fn expires_at(&self) -> Timestamp {
+        self.0.read().expires_at
+    }
+
+    pub(super) fn acceptor(&self) -> TlsAcceptor {
+        self.0.read().acceptor.clone()
+    }
 }
 
 impl Tls {

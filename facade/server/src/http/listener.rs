@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::connections::{Connection, ConnectionSlot, Connections};
-use super::{ServeError, Tls};
+use super::{ServeError, ServedTls, Tls};
 use fabric_facade::limits::{MAX_HEADER_BYTES, SOCKET_TIMEOUT};
 
 /// What a connection buffers in each direction, beside what counts for its principal.
@@ -59,7 +59,7 @@ pub fn pem(text: &str) -> &[u8] {
 
 pub async fn run(
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Option<ServedTls>,
     router: Router,
     shutdown: CancellationToken,
 ) {
@@ -83,7 +83,8 @@ pub async fn run(
             }
         };
         let (slot, evicted) = connections.accept(peer.ip());
-        let served = serve_connection(socket, slot, tls.clone(), router.clone(), shutdown.clone());
+        let acceptor = tls.as_ref().map(ServedTls::acceptor);
+        let served = serve_connection(socket, slot, acceptor, router.clone(), shutdown.clone());
         tasks.spawn(async move {
             if let Some(Err(error)) = evicted.run_until_cancelled(served).await {
                 tracing::debug!(%error, "a connection ended badly");

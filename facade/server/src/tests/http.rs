@@ -3,12 +3,11 @@ use fabric_schemas::{Code, Digest, published};
 use reqwest::Method;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
-use tokio::net::{TcpListener, TcpStream};
-use tokio_util::sync::CancellationToken;
+use tokio::net::TcpStream;
 
 use super::lab::{Lab, PSU, PUMP};
 use super::server::{RPC, Server, body, http_client, refusal, request};
-use crate::{ServeError, ServeOptions, Tls, serve};
+use crate::{ServeError, ServeOptions, ServedTls, Tls};
 use fabric_facade::limits::MAX_REQUEST_BYTES;
 
 fn hello() -> serde_json::Value {
@@ -171,14 +170,15 @@ async fn an_artifact_of_several_chunks_arrives_whole_for_those_who_may_read_its_
     assert_eq!(refusal(viewer.get(&path)).await, (503, Code::DeviceOffline));
 }
 
-fn tls_options(certificate_pem: String, key_pem: String) -> ServeOptions {
-    ServeOptions {
-        tls: Some(Tls {
-            certificate_pem,
-            key_pem,
-        }),
+fn tls_options(certificate_pem: String, key_pem: String) -> Result<ServeOptions, ServeError> {
+    let pair = Tls {
+        certificate_pem,
+        key_pem,
+    };
+    Ok(ServeOptions {
+        tls: Some(ServedTls::new(&pair)?),
         ..ServeOptions::default()
-    }
+    })
 }
 
 #[tokio::test]
@@ -186,7 +186,7 @@ async fn with_a_certificate_the_api_speaks_only_tls() {
     let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let saved_on_windows = format!("\u{feff}{}", issued.cert.pem().replace('\n', "\r\n"));
     let options = tls_options(saved_on_windows, issued.signing_key.serialize_pem());
-    let server = Server::with(Lab::new(), options).await;
+    let server = Server::with(Lab::new(), options.unwrap()).await;
     let _silent = TcpStream::connect(server.address).await.unwrap();
     let client = http_client([reqwest::Certificate::from_der(issued.cert.der()).unwrap()]);
     let request = client
@@ -202,14 +202,12 @@ async fn with_a_certificate_the_api_speaks_only_tls() {
     assert!(server.user("agent").post(hello()).send().await.is_err());
 }
 
-#[tokio::test]
-async fn a_key_that_is_not_the_certificates_is_refused_at_the_start() {
+#[test]
+fn a_key_that_is_not_the_certificates_is_refused_at_the_start() {
     let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let other = rcgen::KeyPair::generate().unwrap().serialize_pem();
     for key in [other, "not a key".to_owned()] {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let options = tls_options(issued.cert.pem(), key);
-        let served = serve(Lab::new(), listener, options, CancellationToken::new()).await;
-        assert!(matches!(served, Err(ServeError::Tls(_))));
+        assert!(matches!(options, Err(ServeError::Tls(_))));
     }
 }

@@ -3,6 +3,7 @@
 use fabric_access::permit::Permit;
 use fabric_proto::bench::{Actor, BenchCall, Command};
 use fabric_proto::reply::{BenchReply, RightsVersion};
+use fabric_proto::witness::Witnessed;
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::purpose::Purpose;
@@ -18,6 +19,7 @@ use super::endings::{SessionClose, Withdrawing};
 use super::revoked::Revoked;
 use super::stopping::{Reply, Stopping};
 use super::unknowns::UnknownList;
+use super::witness::Witness;
 use crate::action::Action;
 use crate::context::{Caller, Context, DeferredAnswer, Ticket};
 use crate::device::{Device, Interruption, Operation, belongs_to};
@@ -45,12 +47,14 @@ pub enum Waiting {
         ticket: Ticket,
         version: u64,
     },
+    Witness(Ticket, Witnessed),
 }
 
 /// Hands a call to whatever serves it. The caller answers an error, and keeps a [`Waiting`].
 pub fn route(
     devices: &mut Devices,
     revoked: &mut Revoked,
+    witness: &mut Witness,
     caller: Caller,
     call: BenchCall,
     prepared: Prepared,
@@ -231,6 +235,14 @@ pub fn route(
             }
             None => cx.answer(id, Ok(())),
         },
+        BenchCall::Witness(offer) => {
+            let kept = witness.consider(offer, cx.now.wall);
+            if !witness.is_saved() {
+                let ticket = cx.commit(Entry::Witnessed(kept));
+                return Ok(Some(Waiting::Witness(ticket, kept)));
+            }
+            cx.answer(id, Ok(kept));
+        }
         BenchCall::Withdraw(lost) => {
             let withdrawing = Withdrawing::begin(devices, &lost, arrival.deadline, cx);
             return Ok(Some(Waiting::Withdraw(withdrawing)));
@@ -249,6 +261,7 @@ pub fn route(
         }
         BenchCall::Read { .. }
         | BenchCall::Compare(_)
+        | BenchCall::SignCheckpoint
         | BenchCall::ListOperations { .. }
         | BenchCall::Watch(_)
         | BenchCall::TakeEvents { .. }
@@ -275,6 +288,7 @@ impl Waiting {
         call: CallId,
         devices: &Devices,
         revoked: &mut Revoked,
+        witness: &mut Witness,
         cx: &mut Context,
     ) -> Option<()> {
         let answer = match self {
@@ -300,6 +314,10 @@ impl Waiting {
                 let saved = ticket.poll(cx)?.map(|()| revoked.note_saved(*version));
                 saved.map(BenchReply::from)
             }
+            Self::Witness(ticket, kept) => ticket.poll(cx)?.map(|()| {
+                witness.note_saved(*kept);
+                BenchReply::from(*kept)
+            }),
         };
         cx.answer(call, answer);
         Some(())
