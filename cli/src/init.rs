@@ -7,7 +7,8 @@ use anyhow::ensure;
 use fabric_config::{ControlConfig, Discovery, Mdns, check_host_port};
 use fabric_schemas::{Name, SAFETY_NOTICE};
 use fabric_up::founding::{
-    self, AGENT_TOKEN, CA_FILE, CONTROL_FILE, DATA, OPERATOR_TOKEN, VIEWER_TOKEN,
+    self, AGENT_TOKEN, CA_FILE, CONTROL_FILE, DATA, OPERATOR_TOKEN, SECOND_OPERATOR_TOKEN,
+    VIEWER_TOKEN,
 };
 use fabric_up::{Folder, Readers};
 
@@ -92,6 +93,8 @@ pub fn run(options: Options) -> anyhow::Result<()> {
   {DATA:16}that member's data, with the certificate authority's key: keep it secret
   {CA_FILE:16}the authority's certificate, which verifies the evidence
   {OPERATOR_TOKEN:16}may do everything
+  {SECOND_OPERATOR_TOKEN}
+                  the same, as another person: give it to a colleague, and keep no copy
   {AGENT_TOKEN:16}may use every device
   {VIEWER_TOKEN:16}may only read
 

@@ -17,6 +17,7 @@ use crate::folder::{Folder, Readers};
 
 pub const CA_FILE: &str = "ca.pem";
 pub const OPERATOR_TOKEN: &str = "operator.token";
+pub const SECOND_OPERATOR_TOKEN: &str = "second-operator.token";
 pub const AGENT_TOKEN: &str = "agent.token";
 pub const VIEWER_TOKEN: &str = "viewer.token";
 pub const CONTROL_FILE: &str = "control.toml";
@@ -39,6 +40,7 @@ pub fn begin(folder: &Folder, data: &str, other_files: &[&str]) -> anyhow::Resul
     folder.expect_none_of(&[data])?;
     if !folder.has(DRAFT) {
         folder.expect_none_of(&[CA_FILE, OPERATOR_TOKEN, AGENT_TOKEN, VIEWER_TOKEN])?;
+        folder.expect_none_of(&[SECOND_OPERATOR_TOKEN])?;
         folder.expect_none_of(other_files)?;
     }
     let draft = folder.at(DRAFT);
@@ -61,6 +63,11 @@ pub fn found(folder: &Folder, data: &str, facility: &Name, member: &Name) -> any
     let agent = format!("agent:{facility}");
     let holders = [
         (OPERATOR_TOKEN, operator(), &Verb::ALL[..]),
+        (
+            SECOND_OPERATOR_TOKEN,
+            Principal::new("operator:second", PrincipalKind::Operator),
+            &Verb::ALL,
+        ),
         (
             AGENT_TOKEN,
             Principal::new(agent, PrincipalKind::Agent),

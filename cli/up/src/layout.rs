@@ -359,6 +359,10 @@ pub fn publish(folder: &Folder, processes: &[Process], children: &Children) -> a
         ca_file: folder.at(founding::CA_FILE),
         token_files: BTreeMap::from([
             ("operator", folder.at(founding::OPERATOR_TOKEN)),
+            (
+                "second-operator",
+                folder.at(founding::SECOND_OPERATOR_TOKEN),
+            ),
             ("agent", folder.at(founding::AGENT_TOKEN)),
             ("viewer", folder.at(founding::VIEWER_TOKEN)),
         ]),
