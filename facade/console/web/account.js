@@ -1,6 +1,7 @@
 // Who is signed in. The token is kept for this tab alone, and ends with it.
 
 import { call, errorOf, failure, setToken } from "./api.js";
+import { loadAnew } from "./members.js";
 import { Store } from "./store.js";
 
 const TOKEN_KEY = "labfabric.token";
@@ -46,7 +47,7 @@ export async function signIn(token) {
 export function signOut(why) {
   sessionStorage.removeItem(TOKEN_KEY);
   if (why) sessionStorage.setItem(FAREWELL_KEY, JSON.stringify(why));
-  location.reload();
+  loadAnew();
 }
 
 /** Moves the token of a sign-in link out of the address. True if there was one. */

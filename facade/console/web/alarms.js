@@ -3,9 +3,10 @@
 import { inboxCount } from "./facility.js";
 import { deviceLink } from "./route.js";
 import { clock, counted, listed, pathOf, quantity, tagged } from "./text.js";
+import { isSilent } from "./view.js";
 
 /** @typedef {import("./widgets.js").Tone} Tone */
-/** @typedef {{tone: Tone, word: string, detail: string, kind?: "stop" | "outcome" | "output"}} Alarm */
+/** @typedef {{tone: Tone, word: string, detail: string, kind?: "stop" | "outcome" | "output" | "work"}} Alarm */
 /** @typedef {{tone: Tone, subject: string, detail: string, href?: string}} Concern */
 
 export const stopInWords = (/** @type {Stop} */ stop) => `by ${stop.engaged_by} at ${clock(stop.engaged_at)}: ${quantity(stop.reason)}`;
@@ -30,7 +31,7 @@ export function outputInWords({ state, since, principal, is_plan }) {
  */
 export function alarmsOf(status) {
   if (!status) return [{ tone: "unknown", word: "No contact", detail: "Its bench does not answer, so its state is not known." }];
-  const { estop, output, arming, lease, unsettled, calibration_overdue: due } = status;
+  const { estop, output, arming, lease, unsettled, running = [], calibration_overdue: due } = status;
   /** @type {Alarm[]} */
   const alarms = [];
   /** @type {(tone: Tone, word: string, detail: string, kind?: Alarm["kind"]) => void} */
@@ -47,6 +48,10 @@ export function alarmsOf(status) {
   }
   for (const lockout of status.lockouts ?? []) raise("warn", "Locked out", `Locked out ${tagged(lockout)}`);
   if (due) raise("warn", "Calibration due", `Its calibration was due on ${due}.`);
+  for (const { cancelled_by } of running) {
+    if (cancelled_by) raise("warn", "Stopping", `${cancelled_by} has cancelled its work, and it has not confirmed its stop.`);
+  }
+  if (running.length) raise("note", "Running", "An operation is running.", "work");
   if (output?.state === "abandoned") raise("warn", "On, abandoned", outputInWords(output));
   else if (output && output.state !== "switching_off") raise("note", "On", outputInWords(output), "output");
   if (!status.armed) raise("note", "Not armed", arming?.armed === false ? `Disarmed ${tagged(arming)}` : "It is not armed, so it refuses commands.");
@@ -91,6 +96,3 @@ export function concernsOf(view) {
   if (view.inboxError) concerns.push({ tone: "warn", subject: "Inbox", detail: `It cannot be read: ${view.inboxError.message}` });
   return concerns.sort((a, b) => Number(b.tone === "bad") - Number(a.tone === "bad"));
 }
-
-/** @type {(bench: Bench, view: import("./facility.js").View) => boolean} */
-export const isSilent = (bench, view) => !bench.linked || bench.devices.some((id) => !view.safety.has(id));

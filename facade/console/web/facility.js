@@ -1,27 +1,25 @@
-// The facility as the member last described it, and how far that can be trusted.
+// The one store of the facility's state, and how far that can be trusted. Pages derive what they say
+// from it. The member pushes each change; where a proxy passes no WebSocket, the page polls.
 
-import { Failure, batch, call, errorOf } from "./api.js";
+import { me } from "./account.js";
+import { batch, call, errorOf } from "./api.js";
+import { doubtMember, failOver, learnMembers, member } from "./members.js";
 import { repeat } from "./repeat.js";
 import { Store } from "./store.js";
-import { naturally } from "./text.js";
+import { QUERIES, viewOf } from "./view.js";
+import { Watch } from "./watch.js";
+
+export { blindSpots } from "./view.js";
+
+/** @typedef {import("./view.js").View} View */
 
 const POLL_MS = 2000;
-/** A silent bench makes a poll take 2.5 s, and that alone must not look like a lost link. */
+const WATCH_AGAIN_MS = 10_000;
+const FAIL_OVER_EVERY_MS = 500;
+/** A silent bench stretches the time between two answers to 4.5 s, and that must not look like a lost link. */
 const STALE_MS = 8000;
 const PATIENCE_MS = 15_000;
 const SUMMARIES_EVERY_MS = 60_000;
-
-/**
- * @typedef {object} View
- * @property {Cluster} cluster
- * @property {Map<string, Summary>} devices
- * @property {Map<string, Safety>} safety Only of the devices whose bench answered.
- * @property {Approval[]} approvals
- * @property {Plan[]} plans
- * @property {WireError | null} inboxError Why approvals or plans may be missing.
- * @property {number} askedAt
- * @property {number} at When it arrived, on the browser's clock.
- */
 
 export const facility = new Store(/** @type {View | null} */ (null));
 
@@ -31,68 +29,75 @@ export const link = new Store(/** @type {LinkState} */ ({ state: "connecting" })
 /** A hook: the view. Pages are shown only once there is one. */
 export const useFacility = () => /** @type {View} */ (facility.use());
 
-let summaries = { devices: /** @type {Map<string, Summary>} */ (new Map()), at: 0 };
+/** A hook: whether the view is of the present. If not, it says only how things were. */
+export const useIsLive = () => link.use().state === "live";
 
-/** @param {Cluster} cluster */
-async function devicesOf(cluster) {
-  const ids = cluster.benches.flatMap((bench) => bench.devices);
-  const { devices, at } = summaries;
-  if (ids.length !== devices.size || !ids.every((id) => devices.has(id)) || Date.now() - at > SUMMARIES_EVERY_MS) {
-    /** @type {{devices: Summary[]}} */
-    const listed = await call("mhs.devices.list", {}, { lane: "poll" });
-    summaries = { devices: new Map(listed.devices.map((device) => [device.device_id, device])), at: Date.now() };
-  }
-  return summaries.devices;
+export const memberName = () => member.value.name || me().member;
+
+let summaries = { devices: /** @type {Map<string, Summary>} */ (new Map()), askedAt: 0 };
+
+/** Names and modes seldom change, so they are not part of each view's queries. */
+async function renewSummaries(/** @type {View} */ view) {
+  const isWhole = [...view.devices.keys()].every((id) => summaries.devices.has(id));
+  if (Date.now() - summaries.askedAt < (isWhole ? SUMMARIES_EVERY_MS : POLL_MS)) return;
+  summaries.askedAt = Date.now();
+  /** @type {{devices: Summary[]} | null} */
+  const listed = await call("mhs.devices.list", {}, { lane: "poll" }).catch(() => null);
+  if (listed) summaries.devices = new Map(listed.devices.map((device) => [device.device_id, device]));
 }
 
-/** @returns {Promise<View>} */
-async function look() {
-  const calls = {
-    "x-fabric.status": {},
-    "mhs.safety.status": { deadline_ms: 2000 },
-    "x-fabric.approvals.list": {},
-    "x-fabric.plans.list": {},
-  };
-  const askedAt = Date.now();
-  const answers = await batch(calls, { lane: "poll", patienceMs: PATIENCE_MS });
-  const [status, safety, approvals, plans] = Object.keys(calls).map((method) => answers[method]);
-  if (status.error) throw new Failure(status.error.data);
-  /** @type {Cluster} */
-  const cluster = status.result;
-  cluster.benches.sort((a, b) => naturally(a.name, b.name));
-  /** @type {Safety[]} A single device's status comes by itself, and an error if no bench answers. */
-  const statuses = safety.result ? (safety.result.devices ?? [safety.result]) : [];
-  return {
-    cluster,
-    devices: await devicesOf(cluster),
-    safety: new Map(statuses.map((entry) => [entry.device_id, entry])),
-    approvals: approvals.result?.approvals ?? [],
-    plans: plans.result?.plans ?? [],
-    inboxError: (approvals.error ?? plans.error)?.data ?? null,
-    askedAt,
-    at: Date.now(),
-  };
+/** @type {(answers: import("./api.js").Answers, askedAt: number) => void} */
+function take(answers, askedAt) {
+  try {
+    const view = viewOf(answers, askedAt, summaries.devices, facility.value);
+    learnMembers(me().facility, view.cluster.controls);
+    facility.set(view);
+    if (link.value.state !== "live") link.set({ state: "live" });
+    renewSummaries(view);
+  } catch (thrown) {
+    link.set({ state: "down", error: errorOf(thrown) });
+  }
+}
+
+/** @type {Watch | null} */
+let watch = null;
+let watchedAt = 0;
+
+function onWatchEnded() {
+  watch = null;
+  doubtMember();
+  // This finds out why: the token may have been refused, or the member may be gone.
+  refresh();
 }
 
 async function poll() {
+  const [askedAt, asked] = [Date.now(), member.value];
   try {
-    facility.set(await look());
-    if (link.value.state !== "live") link.set({ state: "live" });
+    const answers = await batch(QUERIES, { lane: "poll", patienceMs: PATIENCE_MS });
+    if (asked !== member.value || watch?.isOpen) return;
+    take(answers, askedAt);
   } catch (thrown) {
-    link.set({ state: "down", error: errorOf(thrown) });
+    if (asked !== member.value || watch?.isOpen) return;
+    if (facility.value) doubtMember();
+    return link.set({ state: "down", error: errorOf(thrown) });
+  }
+  if (!watch && Date.now() - watchedAt > WATCH_AGAIN_MS) {
+    watchedAt = Date.now();
+    watch = new Watch(QUERIES, take, onWatchEnded);
   }
 }
 
 let latest = Promise.resolve();
 let isQueued = false;
 
-/** Looks again, after the look that is under way. So answers arrive in order, on one connection. */
+/** Looks again, after the look that is under way. So answers arrive in order. */
 export function refresh() {
   if (!isQueued) {
     isQueued = true;
-    latest = latest.then(() => {
+    latest = latest.then(async () => {
       isQueued = false;
-      return poll();
+      if (!watch?.isOpen) await poll();
+      if (watch?.isOpen) await watch.ask();
     });
   }
   return latest;
@@ -100,17 +105,25 @@ export function refresh() {
 
 function markIfStale() {
   const isOld = facility.value && Date.now() - facility.value.at > STALE_MS;
-  if (isOld && link.value.state === "live") link.set({ state: "stale" });
+  if (!isOld || link.value.state !== "live") return;
+  link.set({ state: "stale" });
+  watch?.end();
+}
+
+async function failOverIfNeeded() {
+  const isAnswering = () => link.value.state === "live";
+  if (!facility.value || (isAnswering() && facility.value.hasQuorum) || !(await failOver(isAnswering))) return;
+  watchedAt = 0;
+  watch?.end();
+  await refresh();
 }
 
 export function watchFacility() {
-  repeat(refresh, POLL_MS);
+  repeat(async () => watch?.isOpen || refresh(), POLL_MS);
+  repeat(failOverIfNeeded, FAIL_OVER_EVERY_MS);
   setInterval(markIfStale, 500);
   // A browser slows the timers of a hidden tab, and a tablet stops them.
-  document.addEventListener("visibilitychange", () => {
-    markIfStale();
-    if (!document.hidden) refresh();
-  });
+  document.addEventListener("visibilitychange", markIfStale);
 }
 
 export const waitsForPerson = (/** @type {Plan} */ plan) => ["awaiting_decision", "awaiting_person", "paused"].includes(plan.state);

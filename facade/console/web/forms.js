@@ -39,10 +39,11 @@ export const Reason = ({ required = false }) => html`
 
 /**
  * Hands its entries, with the name and value of the button that was pressed, to `onSend`.
- * @param {{label: string, onSend: (entries: Entries, form: HTMLFormElement) => Promise<unknown>, children: Content}} props
+ * An error goes when the person types, and when `about`, the state that the form acts on, changes.
+ * @param {{label: string, about?: unknown, onSend: (entries: Entries, form: HTMLFormElement) => Promise<unknown>, children: Content}} props
  */
-export function Form({ label, onSend, children }) {
-  const { isBusy, error, run } = useAction();
+export function Form({ label, about, onSend, children }) {
+  const { isBusy, error, run, forget } = useAction(about);
   /** @param {SubmitEvent & {currentTarget: HTMLFormElement}} event */
   function submit(event) {
     event.preventDefault();
@@ -52,7 +53,7 @@ export function Form({ label, onSend, children }) {
     run(() => onSend(button?.name ? { ...entries, [button.name]: button.value } : entries, form));
   }
   const doubt = error?.mhs_code === NO_ANSWER && { ...error, remediation: "It may still have been done. Look before you try again." };
-  return html`<form aria-label=${label} aria-busy=${isBusy} onSubmit=${submit}>${children}<${Problem} error=${doubt || error} /></form>`;
+  return html`<form aria-label=${label} aria-busy=${isBusy} onSubmit=${submit} onInput=${forget}>${children}<${Problem} error=${doubt || error} /></form>`;
 }
 
 /**
@@ -67,10 +68,10 @@ export const Choices = ({ choices }) => html`
 
 /**
  * A button that first says what it will do, and asks for a reason.
- * @param {{verb: string, subject: string, warning: string, needsReason?: boolean,
+ * @param {{verb: string, subject: string, warning: string, needsReason?: boolean, keep?: string,
  *   onConfirm: (reason: string | null) => Promise<unknown>}} props
  */
-export function Confirm({ verb, subject, warning, needsReason, onConfirm }) {
+export function Confirm({ verb, subject, warning, needsReason, keep = "Keep it", onConfirm }) {
   const [isOpen, setOpen] = useState(/** @type {boolean | undefined} */ (undefined));
   const place = useRef(/** @type {HTMLElement | null} */ (null));
   useLayoutEffect(() => {
@@ -80,12 +81,12 @@ export function Confirm({ verb, subject, warning, needsReason, onConfirm }) {
   return html`
     <div class="confirm" ref=${place}>
       ${isOpen
-        ? html`<${Form} label=${label} onSend=${(/** @type {Entries} */ { reason }) => onConfirm(reason || null)}>
+        ? html`<${Form} label=${label} onSend=${(/** @type {Entries} */ { reason }) => onConfirm(reason || null).then(() => setOpen(false))}>
             <p>${warning}</p>
             <${Reason} required=${needsReason} />
             <div class="buttons">
               <button class="danger">${verb}</button>
-              <button type="button" onClick=${() => setOpen(false)}>Keep it</button>
+              <button type="button" onClick=${() => setOpen(false)}>${keep}</button>
             </div>
           <//>`
         : html`<button class="small" aria-label=${label} onClick=${() => setOpen(true)}>${verb}…</button>`}

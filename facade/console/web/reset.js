@@ -3,13 +3,14 @@
 import { me } from "./account.js";
 import { stopInWords } from "./alarms.js";
 import { DEADLINE_MS, Failure, call, commandId, errorOf } from "./api.js";
-import { refresh } from "./facility.js";
+import { facility, refresh, useFacility } from "./facility.js";
 import { Form } from "./forms.js";
 import { html } from "./html.js";
 import { dismissStopReport, stopPresses } from "./stop.js";
 import { counted, listed, naturally, pathOf } from "./text.js";
 import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
-import { Card, Icon, Notice } from "./widgets.js";
+import { mayAct } from "./view.js";
+import { Card, Icon, Notice, isPhysical } from "./widgets.js";
 
 const SESSION_TTL_S = 60;
 
@@ -55,9 +56,11 @@ const StopList = ({ stops }) => html`
 
 /** @param {{stops: Safety[]}} props The statuses of the latched devices. */
 export function Stops({ stops }) {
+  const view = useFacility();
   const [shown, setShown] = useState(/** @type {Safety[] | null} */ (null));
   const [done, setDone] = useState(/** @type {number | null} */ (null));
   const [refusals, setRefusals] = useState(/** @type {[string, string][]} */ ([]));
+  const refusedAt = useRef(/** @type {Map<string, number | undefined>} */ (new Map()));
   const [isHalted, back] = [useRef(false), useRef(/** @type {HTMLElement | null} */ (null))];
   useLayoutEffect(() => back.current?.focus(), [shown]);
   // Nothing is released behind a page that the person has left.
@@ -76,6 +79,7 @@ export function Stops({ stops }) {
     }
     if (isWanted() && !refused.length) dismissStopReport();
     await refresh();
+    refusedAt.current = new Map(refused.map(([id]) => [id, facility.value?.safety.get(id)?.estop.epoch]));
     setRefusals(refused);
     setDone(null);
     setShown(null);
@@ -87,11 +91,14 @@ export function Stops({ stops }) {
   }
 
   if (!stops.length && !shown) return null;
-  const open = html`<button onClick=${() => setShown(stops)}>Reset…</button>`;
+  const own = stops.filter((status) => mayAct(view, status.device_id) && (me().isOperator || !isPhysical(status.mode)));
+  const open = own.length ? html`<button onClick=${() => setShown(own)}>Reset…</button>` : html`<span class="aside">You may not reset ${stops.length > 1 ? "these" : "it"}.</span>`;
+  // A refusal is about the latch that it met, and goes with that.
+  const standing = refusals.filter(([id]) => stops.some((it) => it.device_id === id && it.estop.epoch === refusedAt.current.get(id)));
   return html`
     <${Card} title="Stops" aside=${!shown && open}>
       <${StopList} stops=${shown ?? stops} />
-      ${!shown && grouped(refusals).map(
+      ${!shown && grouped(standing).map(
         ({ text, paths }) => html`<${Notice} tone="bad"><strong>Not reset: ${listed(paths)}.</strong> ${text}<//>`,
       )}
       ${shown && html`

@@ -2,19 +2,22 @@
 
 import { Access } from "./access/page.js";
 import { me, signOut } from "./account.js";
-import { useNow } from "./asking.js";
+import { ContactBanner, LinkBanner } from "./banners.js";
 import { Device } from "./device/page.js";
 import { Evidence } from "./evidence/page.js";
 import { ReceiptPage } from "./evidence/receipt.js";
-import { facility, inboxCount, link, watchFacility } from "./facility.js";
+import { facility, inboxCount, link, memberName, watchFacility } from "./facility.js";
 import { html } from "./html.js";
 import { Inbox } from "./inbox/page.js";
+import { member } from "./members.js";
+import { Notices } from "./notices.js";
 import { Overview } from "./overview/page.js";
 import { route } from "./route.js";
 import { NotCertified } from "./sign-in.js";
 import { StopButton, StopReport, stopOnShortcut } from "./stop.js";
-import { capitalised, clock, duration } from "./text.js";
+import { capitalised, counted } from "./text.js";
 import { useEffect, useErrorBoundary, useLayoutEffect, useRef } from "./vendor/hooks.js";
+import { silentBenches } from "./view.js";
 import { Badge, Notice } from "./widgets.js";
 
 /** Each page, and the tab that it stands under. */
@@ -36,18 +39,12 @@ const LINK_STATES = {
   down: ["bad", "Link down"],
 };
 
-function LinkBanner() {
-  const [{ state, error }, view, now] = [link.use(), facility.use(), useNow()];
-  const isCutOff = state === "live" && !view?.cluster.leader;
-  if (state === "connecting" || (state === "live" && !isCutOff)) return null;
-  const { member } = me();
-  // The age is kept from screen readers, which would read the alert again every second.
-  const age = view && html`This page shows the facility as it was at ${clock(view.at)}<span aria-hidden="true">, ${duration(now - view.at)} ago</span>.`;
-  const text = isCutOff
-    ? html`<strong>No quorum.</strong> ${member} knows no leader, so its inbox and record may be behind. Reads and stops still work.`
-    : html`<strong>${error ? `Link down: ${error.message}.` : `Stale: ${member} is not answering.`}</strong> ${age}
-        ${" "}The stop button may not get through: use another member's console, or the physical stops.`;
-  return html`<section class="banner" aria-label="Link"><${Notice} tone=${state === "down" ? "bad" : "warn"}>${text}<//></section>`;
+/** @type {(state: keyof typeof LINK_STATES, view: import("./view.js").View | null) => [import("./widgets.js").Tone, string]} */
+function contactOf(state, view) {
+  if (state !== "live" || !view) return LINK_STATES[state];
+  const silent = silentBenches(view).length;
+  if (silent) return ["warn", `${counted(silent, "bench", "benches")} away`];
+  return view.hasQuorum ? LINK_STATES.live : ["warn", "No quorum"];
 }
 
 /** A page that fails must not take the stop button with it. */
@@ -63,7 +60,8 @@ function CurrentPage() {
 export function Shell() {
   const [{ page, rest }, view, { state }] = [route.use(), facility.use(), link.use()];
   const [main, isFirst] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(true)];
-  const [waiting, [tone, word]] = [view ? inboxCount(view) : 0, LINK_STATES[state]];
+  const [waiting, [tone, word]] = [view ? inboxCount(view) : 0, contactOf(state, view)];
+  const { url } = member.use();
   const isOutdated = state === "stale" || state === "down";
 
   useLayoutEffect(() => {
@@ -74,6 +72,7 @@ export function Shell() {
     if (!isFirst.current) main.current?.focus({ preventScroll: true });
     isFirst.current = false;
     scrollTo(0, 0);
+    document.querySelector("nav [aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }, [page, rest]);
   useEffect(() => {
     const flag = isOutdated ? `${word} · ` : waiting ? `(${waiting}) ` : "";
@@ -85,24 +84,28 @@ export function Shell() {
       <header class="bar">
         <${StopButton} />
         <span class="brand"><img src="/console/icon.svg" alt="Labfabric" /><span>${me().facility}</span></span>
-        <nav aria-label="Pages">
-          ${TABS.map((tab) => html`
-            <a href="#/${tab}" aria-current=${PAGES.get(page)?.tab === tab ? "page" : null}>
-              ${capitalised(tab)}${tab === "inbox" && waiting > 0 && html` <span class="count">${waiting}</span>`}
-            </a>`)}
-        </nav>
+        <div class="ways">
+          <nav aria-label="Pages">
+            ${TABS.map((tab) => html`
+              <a href="#/${tab}" aria-current=${PAGES.get(page)?.tab === tab ? "page" : null}>
+                ${capitalised(tab)}${tab === "inbox" && waiting > 0 && html` <span class="count">${waiting}</span>`}
+              </a>`)}
+          </nav>
+          <span class="who" title=${me().id}>${me().id}</span>
+          <button class="small" onClick=${() => signOut()}>Sign out</button>
+        </div>
         <${Badge} tone=${tone}>${word}<//>
-        <span class="who" title=${me().id}>${me().id}</span>
-        <button class="small" onClick=${() => signOut()}>Sign out</button>
       </header>
       <${LinkBanner} />
+      <${ContactBanner} />
       <${StopReport} />
     </div>
     <main ref=${main} tabindex="-1" class=${isOutdated ? "outdated" : ""}>
+      <${Notices} />
       ${view ? html`<${CurrentPage} key="${page}/${rest}" hash=${route.value.hash} />` : html`<p class="aside">Loading…</p>`}
     </main>
     <footer>
       <${NotCertified} />
-      <p class="aside">Served by ${me().member} · <a href="/console/vendor/licences.txt" target="_blank">Licences</a></p>
+      <p class="aside">Connected to <a href="${url}/">${memberName()}</a> · <a href="${url}/console/vendor/licences.txt" target="_blank">Licences</a></p>
     </footer>`;
 }

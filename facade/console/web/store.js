@@ -18,13 +18,31 @@ export class Store {
     for (const watcher of this.#watchers) watcher(value);
   }
 
+  /**
+   * @param {(value: T) => void} watcher
+   * @returns {() => void} Ends the watching.
+   */
+  watch(watcher) {
+    this.#watchers.add(watcher);
+    return () => void this.#watchers.delete(watcher);
+  }
+
+  /** @returns {Promise<T>} The value that it is next set to. */
+  next() {
+    return new Promise((resolve) => {
+      const end = this.watch((value) => {
+        end();
+        resolve(value);
+      });
+    });
+  }
+
   /** A hook: the value, and a new rendering whenever it changes. */
   use() {
     const [, show] = useState(this.value);
     useLayoutEffect(() => {
-      this.#watchers.add(show);
       show(this.value);
-      return () => void this.#watchers.delete(show);
+      return this.watch(show);
     }, [this]);
     return this.value;
   }

@@ -6,7 +6,15 @@ export const pathOf = (/** @type {string} */ deviceId) => deviceId.split("/").sl
 /** @type {(count: number, one: string, many?: string) => string} */
 export const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 
-export const capitalised = (/** @type {string} */ text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** For the console's own words. A first word with a digit or a mark inside is an id, and stays as it is. */
+export const capitalised = (/** @type {string} */ text) => text.replace(/^[a-z](?=[a-z']*([,.:]?\s|$))/, (letter) => letter.toUpperCase());
+
+/** For a message from elsewhere, whose first word may be a name, such as that of the field `voltage`. */
+export const sentence = (/** @type {string} */ text) =>
+  /^(a|an|the|this|that|there|it|its|no|nobody|nothing|only|you|your|another) /.test(text) ? capitalised(text) : text;
+
+/** A reading, without the digits that floating point adds. */
+export const rounded = (/** @type {number} */ value, digits = 7) => (Number.isInteger(value) ? value : Number(value.toPrecision(digits)));
 
 /** `awaiting_decision` is `Awaiting decision`. */
 export const words = (/** @type {string} */ name) => capitalised(name.replaceAll("_", " "));

@@ -1,9 +1,10 @@
 // The parts that pages are made of. A tone always comes with its own shape, and with words.
 
+import { adviceFor } from "./advice.js";
 import { NO_ANSWER } from "./api.js";
 import { html } from "./html.js";
 import { deviceLink } from "./route.js";
-import { capitalised, clock, pathOf, words } from "./text.js";
+import { clock, pathOf, sentence, words } from "./text.js";
 
 /** @typedef {import("./html.js").Content} Content */
 /** @typedef {"good" | "warn" | "bad" | "note" | "unknown"} Tone */
@@ -45,16 +46,18 @@ export const Notice = ({ tone, children }) => html`
     <div>${children}</div>
   </div>`;
 
+/** @param {{onClick: () => void}} props */
+export const Dismiss = ({ onClick }) => html`
+  <button type="button" class="bare dismiss" aria-label="Dismiss" title="Dismiss" onClick=${onClick}>
+    <svg class="icon" viewBox="0 0 16 16" aria-hidden="true"><path d="M4 4l8 8M12 4l-8 8" /></svg>
+  </button>`;
+
 /** The API's messages put names between backticks. */
 const withCode = (text = "") => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 
-/** The API's advice after a cut is for callers that choose their command ids. A form makes a new one each time. */
-const adviceFor = (/** @type {WireError} */ error) =>
-  error.details?.reason === "interrupted" ? "Nothing was sent. Look at the device, and send it again if the work can go on." : error.remediation;
-
 /** @param {{error: WireError}} props */
 export const Explanation = ({ error }) => html`
-  <p>${withCode(capitalised(error.message))}</p>
+  <p>${withCode(sentence(error.message))}</p>
   <p class="aside">${withCode(adviceFor(error))} ${error.mhs_code !== NO_ANSWER && html`<code>${error.mhs_code}</code>`}</p>`;
 
 /** @param {{error?: WireError | null}} props */
@@ -78,7 +81,7 @@ export function Table({ columns, rows, empty }) {
     <div class="scroller">
       <table>
         <thead><tr>${columns.map((column) => html`<th scope="col">${column}</th>`)}</tr></thead>
-        <tbody>${rows.map(({ key, cells }) => html`<tr key=${key}>${cells.map((cell) => html`<td>${cell}</td>`)}</tr>`)}</tbody>
+        <tbody>${rows.map(({ key, cells }) => html`<tr key=${key}>${cells.map((cell, at) => html`<td data-column=${columns[at]}>${cell}</td>`)}</tr>`)}</tbody>
       </table>
     </div>`;
 }

@@ -1,14 +1,15 @@
 // A form for each thing that a device can be told to do.
 
 import { call, failure } from "../api.js";
-import { useAction, useAnswer } from "../asking.js";
+import { useAnswer } from "../asking.js";
 import { Field, Form } from "../forms.js";
 import { html } from "../html.js";
-import { receiptLink } from "../route.js";
-import { actionOf, inBrief, words } from "../text.js";
-import { Card, Explanation, Icon, Notice, Problem, isPhysical, toneOf } from "../widgets.js";
-import { WRITE, commands, inquire, isUnderWay, keyOf, send } from "./commands.js";
+import { actionOf } from "../text.js";
+import { useRef } from "../vendor/hooks.js";
+import { Card, Icon, Notice, Problem, isPhysical } from "../widgets.js";
+import { WRITE, commands, isUnderWay, keyOf, send } from "./commands.js";
 import { fieldsOf, inputOf } from "./fields.js";
+import { Outcome } from "./outcome.js";
 
 /** @typedef {{device: Manifest, binding: Binding}} Bound */
 
@@ -18,56 +19,11 @@ export function titleOf(device, binding) {
   return device.resources.length > 1 ? `${title} (${binding.resource})` : title;
 }
 
-/** @param {Bound & {command: import("./commands.js").Command}} props */
-function Outcome({ device, binding, command }) {
-  const { phase, receipt, error, cancel } = command;
-  const action = useAction();
-  const sent = inBrief(command.input, binding.input_schema);
-  /** @type {(label: string, work?: () => Promise<unknown>) => unknown} */
-  const offer = (label, work) => work && html`
-    <button type="button" class="small" onClick=${() => action.run(work)}>${label}</button>
-    ${action.error && html`<${Explanation} error=${action.error} />`}`;
-
-  if (phase === "sending") return html`<${Notice} tone="note"><strong>Sending</strong> ${sent}<//>`;
-  if (phase === "approval") {
-    return html`<${Notice} tone="warn">
-      <p><strong>Waiting for another operator's approval.</strong> Then this is sent at once: ${sent}</p>
-      ${offer("Stop waiting", cancel)}
-    <//>`;
-  }
-  if (phase === "running") {
-    return html`<${Notice} tone="note">
-      <p><strong>Running</strong> ${sent} ${receipt?.progress?.message}</p>
-      <div class="buttons">
-        <progress max="100" value=${receipt?.progress?.percent} aria-label="Progress" />
-        ${binding.constraints?.cancellable !== false && offer("Cancel", cancel)}
-      </div>
-    <//>`;
-  }
-  if (phase === "lost") {
-    return html`<${Notice} tone="warn">
-      <p><strong>The outcome is not known:</strong> ${error?.message}. It may have acted, so do not send it again.</p>
-      <p class="aside">Command <code>${command.id}</code></p>
-      ${offer("Ask what happened", () => inquire(device, binding, command))}
-    <//>`;
-  }
-  if (!receipt) return html`<${Problem} error=${error} />`;
-  const output = binding.capability_id !== WRITE && inBrief(receipt.output, binding.output_schema);
-  const { cancellation } = receipt;
-  const ended = receipt.status === "completed" ? "It took effect, although it was asked to stop by" : "By";
-  const safeState = cancellation?.safe_state_achieved ? "It reached its safe state." : "Its safe state is NOT confirmed.";
-  return html`<${Notice} tone=${command.goesOff ? "warn" : toneOf(receipt.status)}>
-    <p><strong>${words(receipt.status)}</strong> ${sent} <a href=${receiptLink(receipt)}>Receipt</a></p>
-    ${receipt.error && html`<${Explanation} error=${receipt.error} />`}
-    ${cancellation && html`<p>${ended} ${cancellation.requested_by}: ${cancellation.reason}. ${safeState}</p>`}
-    ${output && html`<p class="aside">${output}</p>`}
-    ${command.goesOff && html`<p><strong>It may not stay on.</strong> The bench did not confirm that, and then switches it off within 3 minutes. Set it again.</p>`}
-  <//>`;
-}
-
 /** @param {Bound & {verdict: Verdict, isOpen: boolean}} props */
 function Control({ device, binding, verdict, isOpen }) {
   const command = commands.use()[keyOf(device, binding)];
+  const wasUsed = useRef(false);
+  wasUsed.current ||= command !== undefined;
   const [fields, title, isWrite] = [fieldsOf(binding), titleOf(device, binding), binding.capability_id === WRITE];
   const needsPermit = verdict.decision === "require_approval";
 
@@ -76,9 +32,10 @@ function Control({ device, binding, verdict, isOpen }) {
     if (isUnderWay(command)) return;
     const input = inputOf(fields, entries);
     if (isWrite && !Object.keys(input).length) throw failure("there is nothing to change", "Fill in a field.");
+    // A setting that stayed in the form would be sent again with the next, and might get that refused too.
+    if (isWrite) form.reset();
     await send(device, binding, input, needsPermit);
-    // What stayed in the form would be sent again with the next change.
-    if (commands.value[keyOf(device, binding)]?.receipt?.status === "completed") form.reset();
+    if (!isWrite && commands.value[keyOf(device, binding)]?.receipt?.status === "completed") form.reset();
   }
 
   const inputs = fields.map(({ name, kind, choices, isRequired, unit, hint }, index) => {
@@ -90,7 +47,7 @@ function Control({ device, binding, verdict, isOpen }) {
   const hazards = binding.semantics?.hazards?.join(", ").replaceAll("_", " ");
   const verb = needsPermit ? "Ask for approval" : isWrite ? "Apply" : "Run";
   return html`
-    <details class="action" open=${isOpen || command !== undefined}>
+    <details class="action" open=${isOpen || wasUsed.current}>
       <summary>${title}</summary>
       <${Form} label=${title} onSend=${submit}>
         ${!isWrite && html`<p class="aside">${binding.semantics?.summary}</p>`}

@@ -1,27 +1,26 @@
-// Whether a device is on and whose that is, with the button that takes it to its safe state.
+// Whether a device is on and whose that is, with the buttons that take it to its safe state and stop it.
 
 import { outputInWords } from "../alarms.js";
-import { DEADLINE_MS, Failure, commandId } from "../api.js";
-import { refresh } from "../facility.js";
+import { DEADLINE_MS, Failure, call, commandId } from "../api.js";
+import { refresh, useFacility, useIsLive } from "../facility.js";
 import { Form } from "../forms.js";
 import { html } from "../html.js";
+import { sendStop } from "../stop.js";
 import { clock, duration } from "../text.js";
+import { circumstancesOf, mayAct } from "../view.js";
 import { Card } from "../widgets.js";
-import { Session } from "./session.js";
+import { inBriefSession } from "./session.js";
 
-/** @param {Manifest} device */
-async function makeSafe(device) {
-  // The page's session is open already, so this needs no quorum.
-  const session = Session.hold(device);
-  try {
-    const params = { device_id: device.device_id, command_id: commandId(), deadline_ms: DEADLINE_MS };
-    /** @type {Receipt} */
-    const receipt = await session.call("x-fabric.devices.safe", params, { lane: "urgent" });
-    if (receipt.error) throw new Failure(receipt.error);
-  } finally {
-    session.release();
-    await refresh();
-  }
+/** @param {string} device_id */
+function makeSafe(device_id) {
+  const params = { device_id, command_id: commandId(), deadline_ms: DEADLINE_MS };
+  return inBriefSession(device_id, (session_id) => call("x-fabric.devices.safe", { ...params, session_id }, { lane: "urgent" }));
+}
+
+/** @param {Promise<Receipt>} order */
+async function succeed(order) {
+  const { error } = await order.finally(refresh);
+  if (error) throw new Failure(error);
 }
 
 /** @type {(output: Output, device: Manifest) => string | null} */
@@ -36,19 +35,27 @@ function countdownOf({ state, is_plan, remaining_ms }, { watchdog_ms }) {
 
 /** @param {{device: Manifest, status?: Safety}} props */
 export function Output({ device, status }) {
-  const { estop, safe_state } = device.safety;
+  const { device_id, safety: { estop, safe_state } } = device;
+  const [view, isLive] = [useFacility(), useIsLive()];
   if (!estop.native && !safe_state.achieved_by?.length) return null;
-  const [output, cut] = [status?.output, status?.last_cut];
-  const isInDoubt = !status || status.unreachable || (status.estop.engaged && !status.estop.confirmed);
+  const [output, cut] = isLive ? [status?.output, status?.last_cut] : [];
+  const isInDoubt = !isLive || !status || status.unreachable || (status.estop.engaged && !status.estop.confirmed);
   const countdown = output && countdownOf(output, device);
   const fate = cut?.unconfirmed ? "was ordered off, which is NOT confirmed," : "was cut";
+  const about = circumstancesOf(view, device_id);
   return html`
     <${Card} title="Output">
-      <${Form} label="Safe state" onSend=${() => makeSafe(device)}>
-        <p><strong>${output ? outputInWords(output) : isInDoubt ? "Not known." : "Off."}</strong></p>
-        ${countdown && html`<p class="aside">${countdown}</p>`}
-        ${cut && html`<p class="aside">The output of ${cut.principal} ${fate} at ${clock(cut.at)}: ${cut.cause}</p>`}
-        <div class="buttons"><button title=${safe_state.description}>Go to safe state</button></div>
-      <//>
+      <p><strong>${output ? outputInWords(output) : isInDoubt ? "Not known." : "Off."}</strong></p>
+      ${countdown && html`<p class="aside">${countdown}</p>`}
+      ${cut && html`<p class="aside">The output of ${cut.principal} ${fate} at ${clock(cut.at)}: ${cut.cause}</p>`}
+      <div class="acts">
+        ${mayAct(view, device_id) && html`
+          <${Form} label="Safe state" about=${about} onSend=${() => succeed(makeSafe(device_id))}>
+            <button title="${safe_state.description} It can be used again at once.">Go to safe state</button>
+          <//>`}
+        <${Form} label="Stop" about=${about} onSend=${() => succeed(sendStop({ device_id }))}>
+          <button class="danger" title="${safe_state.description} It takes no command until it is reset.">Stop this device</button>
+        <//>
+      </div>
     <//>`;
 }

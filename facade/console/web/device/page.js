@@ -4,13 +4,17 @@ import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
 import { Receipts } from "../evidence/table.js";
 import { useFacility } from "../facility.js";
+import { Freshness } from "../freshness.js";
 import { html } from "../html.js";
 import { Stops } from "../reset.js";
 import { evidenceLink } from "../route.js";
 import { pathOf } from "../text.js";
+import { circumstancesOf } from "../view.js";
 import { Card, ModeTag, Notice, Problem, Unloaded } from "../widgets.js";
+import { RunningWork } from "../work/running.js";
 import { commands, isUnderWay } from "./commands.js";
 import { Controls } from "./controls.js";
+import { Custody } from "./custody.js";
 import { Fidelity, Limits, Safeguards } from "./envelope.js";
 import { Output } from "./output.js";
 import { Readings } from "./readings.js";
@@ -20,15 +24,16 @@ const RECEIPTS_EVERY_MS = 5000;
 /** A bench can be reloaded with other limits. */
 const MANIFEST_EVERY_MS = 10_000;
 
-/** @param {{device: Manifest, isLatched?: boolean}} props */
-function Recent({ device, isLatched }) {
+/** @param {{device: Manifest}} props */
+function Recent({ device }) {
   const { device_id } = device;
   const ended = Object.values(commands.use()).flatMap((command) => (isUnderWay(command) ? [] : [command?.id]));
   const search = () => call("x-fabric.evidence.search", { device_id, limit: RECENT_RECEIPTS });
-  /** @type {{answer?: Found, error?: WireError}} */
-  const { answer, error } = useAnswer(search, [ended.join(), isLatched], RECEIPTS_EVERY_MS);
+  const asked = useAnswer(search, [], RECEIPTS_EVERY_MS, [ended.join(), circumstancesOf(useFacility(), device_id)]);
+  const { answer, error } = asked;
+  const more = html`<span><${Freshness} of=${asked} /> <a href=${evidenceLink({ device: pathOf(device_id) })}>Search all</a></span>`;
   return html`
-    <${Card} title="Recent receipts" aside=${html`<a href=${evidenceLink({ device: pathOf(device_id) })}>Search all</a>`}>
+    <${Card} title="Recent receipts" aside=${more}>
       <${Problem} error=${error} />
       <${Receipts} receipts=${answer?.receipts} device=${device} />
     <//>`;
@@ -37,13 +42,15 @@ function Recent({ device, isLatched }) {
 /** @param {{rest: string}} props `rest` is the device's path. */
 export function Device({ rest }) {
   const device_id = `mhs://${me().facility}/${rest}`;
-  const status = useFacility().safety.get(device_id);
+  const view = useFacility();
+  const status = view.safety.get(device_id);
+  const inForms = Object.values(commands.use()).map((command) => command?.id);
   const describe = () => call("mhs.devices.get", { device_id, include_state: false });
   /** @type {{answer?: Manifest, error?: WireError}} */
-  const { answer: device, error } = useAnswer(describe, [status?.mode], MANIFEST_EVERY_MS);
+  const { answer: device, error } = useAnswer(describe, [], MANIFEST_EVERY_MS, [status?.mode, view.devices.has(device_id)]);
   if (!device || error?.mhs_code === "MHS.DEVICE.UNKNOWN") return html`<${Unloaded} title=${rest} error=${error} />`;
 
-  const alarms = alarmsOf(status).filter((alarm) => alarm.kind !== "stop" && alarm.kind !== "output");
+  const alarms = status ? alarmsOf(status).filter(({ kind }) => !kind || kind === "outcome") : [];
   return html`
     <div class="heading">
       <h1>${rest}</h1>
@@ -54,6 +61,7 @@ export function Device({ rest }) {
     ${alarms.map(({ tone, detail, kind }) => html`
       <${Notice} tone=${tone}>${detail} ${kind === "outcome" && html`<a href="#/inbox">Resolve it in the inbox</a>`}<//>`)}
     <${Stops} stops=${status?.estop.engaged ? [status] : []} />
+    <${RunningWork} device_id=${device_id} except=${inForms} />
     <div class="columns device" key=${device.instance_id}>
       <div>
         ${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}
@@ -62,9 +70,10 @@ export function Device({ rest }) {
       <div>
         <${Output} device=${device} status=${status} />
         <${Controls} device=${device} />
+        <${Custody} device=${device} status=${status} />
         <${Safeguards} device=${device} status=${status} />
         <${Fidelity} device=${device} />
       </div>
     </div>
-    <${Recent} device=${device} isLatched=${status?.estop.engaged} />`;
+    <${Recent} device=${device} />`;
 }

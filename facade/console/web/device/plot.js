@@ -6,6 +6,8 @@ import uPlot from "../vendor/uplot.js";
 
 const HEIGHT_PX = 170;
 const MIN_SPAN_S = 60;
+/** A finger never leaves a plot as a mouse does, so the point that it tapped is let go after this. */
+const TAP_MS = 3000;
 
 const colour = (/** @type {string} */ name) => () => getComputedStyle(document.documentElement).getPropertyValue(name);
 
@@ -46,7 +48,13 @@ export function Plot({ label, times, values, onPoint }) {
     const made = (plot.current = new uPlot(options(element.clientWidth, onPoint), [times, values], element));
     const sizes = new ResizeObserver(() => made.setSize({ width: element.clientWidth, height: HEIGHT_PX }));
     sizes.observe(element);
+    let letGo = 0;
+    element.addEventListener("pointerup", ({ pointerType }) => {
+      clearTimeout(letGo);
+      if (pointerType !== "mouse") letGo = setTimeout(() => made.setCursor({ left: -1, top: -1 }), TAP_MS);
+    });
     return () => {
+      clearTimeout(letGo);
       sizes.disconnect();
       made.destroy();
     };

@@ -2,9 +2,10 @@
 
 import { call, errorOf, failure } from "../api.js";
 import { useNow } from "../asking.js";
+import { facility, useFacility, useIsLive } from "../facility.js";
 import { html } from "../html.js";
 import { pause, repeat } from "../repeat.js";
-import { clock, unitSign } from "../text.js";
+import { clock, rounded, unitSign } from "../text.js";
 import { useEffect, useState } from "../vendor/hooks.js";
 import { Badge, Card, Problem, isPhysical } from "../widgets.js";
 import { isNumeric } from "./fields.js";
@@ -22,10 +23,9 @@ const KEPT_SAMPLES = 300;
 /** @type {(session: Session, resource_id: string) => Promise<Reading>} */
 async function read(session, resource_id) {
   const { device_id, mode, safety } = session.device;
-  if (!isPhysical(mode) || safety.risk_class !== "R3") {
-    return session.call("mhs.resource.read", { device_id, resource_id, deadline_ms: READ_DEADLINE_MS });
-  }
-  // A session on R3 equipment makes its person responsible for it, and looking must not.
+  // A session on R3 equipment makes its person responsible for it, and looking must not. Opening any takes a quorum.
+  const hasSession = !(isPhysical(mode) && safety.risk_class === "R3") && facility.value?.hasQuorum;
+  if (hasSession) return session.call("mhs.resource.read", { device_id, resource_id, deadline_ms: READ_DEADLINE_MS });
   /** @type {Manifest} */
   const { resources } = await call("mhs.devices.get", { device_id });
   const state = resources.find((resource) => resource.resource_id === resource_id)?.state;
@@ -47,7 +47,7 @@ function useSamples(device, resourceId) {
         const gap = at - (earlier.at(-1)?.at ?? at) > STALE_MS ? [{ at: at - 1 }] : [];
         return [...earlier, ...gap, { at, ...news }].slice(-KEPT_SAMPLES);
       });
-      if ("error" in news) await pause(AFTER_FAILURE_MS);
+      if ("error" in news) await Promise.race([pause(AFTER_FAILURE_MS), facility.next()]);
     }, EVERY_MS);
     return () => {
       end();
@@ -63,7 +63,7 @@ const qualityOf = (reading, name) => reading?.["x-fabric"]?.readings[name]?.qual
 /** @param {unknown} value */
 function shown(value) {
   if (value === undefined || value === null) return "no value";
-  if (typeof value === "number") return String(Number.isInteger(value) ? value : Number(value.toPrecision(7)));
+  if (typeof value === "number") return String(rounded(value));
   return JSON.stringify(value);
 }
 
@@ -71,7 +71,8 @@ function shown(value) {
 function Gauge({ name, schema, samples, latest }) {
   const [point, setPoint] = useState(/** @type {number | null} */ (null));
   const pointed = point === null ? undefined : samples[point];
-  const { reading } = pointed ?? latest;
+  const { reading } = latest;
+  const unit = unitSign(schema["x-mhs-unit"]);
   const [quality, isPlotted] = [qualityOf(reading, name), isNumeric(schema)];
   const values = samples.map(({ reading }) => {
     const value = reading?.state[name];
@@ -80,9 +81,9 @@ function Gauge({ name, schema, samples, latest }) {
   return html`
     <div class="gauge ${isPlotted ? "plotted" : ""}" role="group" aria-label=${name}>
       <div class="head">
-        <span title=${schema.description}>${name} ${pointed && html`<span class="aside">at ${clock(pointed.at)}</span>`}</span>
+        <span title=${schema.description}>${name} ${pointed && html`<span class="aside">was ${shown(pointed.reading?.state[name])} ${unit} at ${clock(pointed.at)}</span>`}</span>
         ${quality !== "GOOD" && html`<${Badge} tone=${quality === "BAD" ? "bad" : "warn"}>Quality ${quality}<//>`}
-        <span class="value">${shown(reading?.state[name])} <small>${unitSign(schema["x-mhs-unit"])}</small></span>
+        <span class="value">${shown(reading?.state[name])} <small>${unit}</small></span>
       </div>
       ${isPlotted && html`<${Plot} label="Plot of ${name}" times=${samples.map(({ at }) => at / 1000)} values=${values} onPoint=${setPoint} />`}
     </div>`;
@@ -92,7 +93,8 @@ function Gauge({ name, schema, samples, latest }) {
 export function Readings({ device, resource }) {
   const [samples, now] = [useSamples(device, resource.resource_id), useNow()];
   const [latest, error] = [samples.findLast((sample) => sample.reading), samples.at(-1)?.error];
-  const isStale = latest && (error || now - latest.at > STALE_MS);
+  const [view, isLive] = [useFacility(), useIsLive()];
+  const isStale = latest && (error || !isLive || !view.safety.has(device.device_id) || now - latest.at > STALE_MS);
   const fields = Object.entries(resource.state_schema.properties ?? {});
   fields.sort(([, a], [, b]) => Number(isNumeric(b)) - Number(isNumeric(a)));
   const title = device.resources.length > 1 ? `Readings (${resource.resource_id})` : "Readings";

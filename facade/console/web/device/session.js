@@ -1,11 +1,15 @@
 // The sessions of a device: one for as long as its page shows, and one for each command.
 
-import { call, errorOf, tell } from "../api.js";
+import { call, errorOf, failure, tell } from "../api.js";
+import { facility } from "../facility.js";
 
 /** A browser may run a hidden tab's timers only once a minute. */
 const TTL_S = 150;
 const HEARTBEAT_MS = 30_000;
 const MIN_HEARTBEAT_MS = 250;
+const BRIEF_TTL_S = 60;
+/** A session for only this makes nobody responsible for R3 equipment. */
+const SAFE_STATE = "x-cap.labfabric.safe_state.v1";
 
 /** @type {Map<string, Session>} */
 const held = new Map();
@@ -112,6 +116,22 @@ export class Session {
       throw thrown;
     }
   }
+}
+
+/**
+ * Runs `work`, which makes a device safer, in a session of its own. Opening one takes a quorum, so
+ * without that it borrows one that this token has open.
+ * @type {<T>(device_id: string, work: (session_id: string) => Promise<T>) => Promise<T>}
+ */
+export async function inBriefSession(device_id, work) {
+  if (!facility.value?.hasQuorum) {
+    const { session_id } = await call("x-fabric.sessions.find", { device_id }, { lane: "urgent" });
+    if (!session_id) throw failure("that needs a quorum", "Stop the device instead: a stop needs none.");
+    return work(session_id);
+  }
+  const terms = { device_ids: [device_id], capabilities: [SAFE_STATE], ttl_s: BRIEF_TTL_S };
+  const { session_id } = await call("mhs.session.open", terms, { lane: "urgent" });
+  return work(session_id).finally(() => tell("mhs.session.close", { session_id }));
 }
 
 addEventListener("pagehide", () => {

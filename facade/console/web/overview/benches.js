@@ -1,10 +1,11 @@
 // Every bench, with a tile for each of its devices.
 
-import { alarmsOf, isSilent } from "../alarms.js";
+import { alarmsOf } from "../alarms.js";
 import { html } from "../html.js";
 import { deviceLink } from "../route.js";
-import { pathOf } from "../text.js";
+import { duration, pathOf, rounded, unitSign } from "../text.js";
 import { useState } from "../vendor/hooks.js";
+import { isSilent } from "../view.js";
 import { Badge, Card, Icon, ModeTag } from "../widgets.js";
 
 /** @typedef {import("../facility.js").View} View */
@@ -16,16 +17,35 @@ function stateOf(bench, view) {
   return isSilent(bench, view) ? ["warn", "Silent"] : ["good", "Online"];
 }
 
+/** A bench reads each device every 5 s, unless its file says otherwise. */
+const FRESH_MS = 15_000;
+
+/** @param {{status?: Safety}} props */
+function MainReading({ status }) {
+  const reading = status?.main_reading;
+  if (!reading || status.unreachable) return html`<span class="reading old"><span class="value">–</span></span>`;
+  const { field, value, unit, age_ms } = reading;
+  const isOld = age_ms > FRESH_MS;
+  return html`
+    <span class="reading ${isOld ? "old" : ""}">
+      <span class="value">${value === null ? "no value" : html`${rounded(value, 5)} <small>${unitSign(unit)}</small>`}</span>
+      ${" "}<span class="aside">${field}${isOld && `, ${duration(age_ms)} ago`}</span>
+    </span>`;
+}
+
 /** @param {{id: string, view: View}} props */
 function Tile({ id, view }) {
   const [status, summary] = [view.safety.get(id), view.devices.get(id)];
   const [alarms, mode] = [alarmsOf(status), (status ?? summary)?.mode];
   const { tone, word } = alarms[0] ?? { tone: "good", word: "Clear" };
+  const user = status?.running?.[0]?.principal ?? status?.output?.principal ?? status?.lease?.principal;
   const title = [summary?.display_name, ...alarms.map((alarm) => alarm.detail)].join("\n");
   return html`
     <a class="tile ${tone}" href=${deviceLink(id)} title=${title}>
       <span class="head"><strong>${pathOf(id).split("/").slice(1).join("/")}</strong> ${mode && html`<${ModeTag} mode=${mode} />`}</span>
+      <${MainReading} status=${status} />
       <span class="state"><${Icon} tone=${tone} /> ${word}${alarms.length > 1 && ` +${alarms.length - 1}`}</span>
+      ${user && html`<span class="user aside">${user}</span>`}
     </a>`;
 }
 
@@ -56,7 +76,7 @@ export function Benches({ view }) {
             <div><h3>${bench.name}</h3><${Badge} tone=${tone}>${word}<//></div>
             <div class="tiles">
               ${ids.map((id) => html`<${Tile} key=${id} id=${id} view=${view} />`)}
-              ${!ids.length && html`<p class="aside">No device that you may read.</p>`}
+              ${!ids.length && html`<p class="aside">${bench.hidden_devices === 0 ? "It has no device." : "Its devices are hidden from you."}</p>`}
             </div>
           </div>`;
       })}

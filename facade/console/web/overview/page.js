@@ -1,27 +1,30 @@
 // Whether the facility is well, at a glance.
 
 import { concernsOf, outputInWords } from "../alarms.js";
-import { inboxCount, link, useFacility } from "../facility.js";
+import { inboxCount, useFacility, useIsLive } from "../facility.js";
 import { html } from "../html.js";
 import { Stops } from "../reset.js";
 import { counted, naturally } from "../text.js";
 import { useState } from "../vendor/hooks.js";
-import { Badge, Card, DeviceName, Icon } from "../widgets.js";
+import { blindSpots, hiddenInWords } from "../view.js";
+import { Badge, Card, DeviceName, Icon, Notice } from "../widgets.js";
+import { RunningWork } from "../work/running.js";
 import { Benches } from "./benches.js";
 
 /** @typedef {import("../alarms.js").Concern} Concern */
 
 const FIRST_CONCERNS = 6;
 
-/** @type {(isLive: boolean, stops: Safety[], concerns: Concern[]) => [import("../widgets.js").Tone, string]} */
-function verdict(isLive, stops, concerns) {
+/** @type {(view: import("../view.js").View, isLive: boolean, stops: Safety[], concerns: Concern[]) => [import("../widgets.js").Tone, string]} */
+function verdict(view, isLive, stops, concerns) {
   if (!isLive) return ["unknown", "The facility's state is not known"];
   const unconfirmed = stops.filter((status) => !status.estop.confirmed).length;
   if (unconfirmed) return ["bad", `${counted(unconfirmed, "device has", "devices have")} not confirmed a stop`];
   const attention = `${counted(concerns.length, "thing needs", "things need")} attention`;
   if (stops.length) return ["bad", `${counted(stops.length, "device is", "devices are")} stopped${concerns.length ? `; ${attention}` : ""}`];
   if (concerns.length) return [concerns[0].tone, attention];
-  return ["good", "No alarms"];
+  if (view.hidden) return ["unknown", `${counted(view.hidden, "device is", "devices are")} hidden from you`];
+  return hiddenInWords(view) ? ["unknown", "The devices are hidden from you"] : ["good", "No alarms"];
 }
 
 /** @param {{concerns: Concern[]}} props */
@@ -64,13 +67,13 @@ export function Overview() {
   const view = useFacility();
   const { controls, benches } = view.cluster;
   const [concerns, stops] = [concernsOf(view), [...view.safety.values()].filter((status) => status.estop.engaged)];
-  const [tone, headline] = verdict(link.use().state === "live", stops, concerns);
+  const [[tone, headline], hidden] = [verdict(view, useIsLive(), stops, concerns), hiddenInWords(view)];
   const online = (/** @type {{online: boolean}[]} */ all) => all.filter((it) => it.online).length;
   const figures = [
     ["Members online", online(controls), controls.length],
     ["Benches online", online(benches), benches.length],
-    ["Devices reported", view.safety.size, view.devices.size],
-    ["In the inbox", `${inboxCount(view)}${view.safety.size < view.devices.size ? "+" : ""}`],
+    ["Devices reported", view.safety.size, view.devices.size + view.hidden],
+    ["In the inbox", `${inboxCount(view)}${blindSpots(view).length ? "+" : ""}`],
   ];
   return html`
     <div class="verdict ${tone}">
@@ -83,8 +86,9 @@ export function Overview() {
           <div><dt>${name}</dt><dd>${count}${of !== undefined && html`<small> of ${of}</small>`}</dd></div>`)}
       </dl>
     </div>
+    ${hidden && html`<${Notice} tone="warn">${hidden} ${view.hidden > 0 && html`<a href="#/access">Add a grant</a>`}<//>`}
     <${Stops} stops=${stops} />
     ${concerns.length > 0 && html`<${Concerns} concerns=${concerns} />`}
-    <${Outputs} statuses=${[...view.safety.values()]} />
+    <div class="activity"><${RunningWork} /><${Outputs} statuses=${[...view.safety.values()]} /></div>
     <${Benches} view=${view} />`;
 }

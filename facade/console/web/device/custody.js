@@ -1,0 +1,54 @@
+// Arming and lockouts: whether a device takes commands at all.
+
+import { me } from "../account.js";
+import { call } from "../api.js";
+import { refresh } from "../facility.js";
+import { Confirm } from "../forms.js";
+import { html } from "../html.js";
+import { announce } from "../notices.js";
+import { listed, pathOf, tagged } from "../text.js";
+import { Badge, Card } from "../widgets.js";
+
+/** @type {(what: string, change: Promise<Api.CustodyChanged>) => Promise<void>} */
+async function carryOut(what, change) {
+  const { pending } = await change.finally(refresh);
+  if (pending.length) announce("bad", html`<strong>${what} had NOT taken effect:</strong> ${listed(pending)} was away. It takes effect when the bench is back.`);
+}
+
+/** @param {{device: Manifest, status?: Safety}} props */
+export function Custody({ device: { device_id }, status }) {
+  const [path, lockouts] = [pathOf(device_id), status?.lockouts ?? []];
+  /** @type {(verb: string, subject: string, warning: string, change: (reason: string) => Promise<Api.CustodyChanged>) => unknown} */
+  const offer = (verb, subject, warning, change) => me().isOperator && html`
+    <${Confirm} key=${verb} verb=${verb} subject=${subject} warning=${warning} needsReason keep="Leave it"
+      onConfirm=${(/** @type {string} */ reason) => carryOut(`“${verb} ${subject}”`, change(reason))} />`;
+  const arm = (/** @type {boolean} */ armed) => (/** @type {string} */ reason) => call("x-fabric.devices.arm", { device_id, armed, reason });
+  /** @type {(locked: boolean, operator?: string) => (reason: string) => Promise<Api.CustodyChanged>} */
+  const lock = (locked, operator) => (reason) => call("x-fabric.devices.lockout", { device_id, locked, reason, operator });
+
+  const arming = !status
+    ? html`<${Badge} tone="unknown">Not known<//>`
+    : html`<${Badge} tone=${status.armed ? "good" : "warn"}>${status.armed ? "Armed" : "Not armed"}<//> ${status.arming?.armed === status.armed && tagged(status.arming)}`;
+  const lockWarning = "It goes to its safe state, and refuses commands until you lift your lock. This is software, and no padlock.";
+  return html`
+    <${Card} title="Arming and lockout">
+      <ul class="rows">
+        <li>
+          <div>${arming}</div>
+          ${status?.armed === false
+            ? !lockouts.length && offer("Arm", path, "It will take commands from everybody who has a grant.", arm(true))
+            : offer("Disarm", path, "It goes to its safe state, and refuses commands until it is armed.", arm(false))}
+        </li>
+        ${lockouts.map((lockout) => html`
+          <li key=${lockout.by}>
+            <div><${Badge} tone="warn">Locked out<//> ${tagged(lockout)}</div>
+            ${offer("Lift", `the lock of ${lockout.by}`, lockout.by === me().id ? "Lift it only when your work is done." : `Check first that ${lockout.by} is clear of it.`, lock(false, lockout.by))}
+          </li>`)}
+        ${!lockouts.some((it) => it.by === me().id) && html`
+          <li>
+            <div class="aside">${!status ? "Its lockouts are not known." : lockouts.length ? "You have no lock on it." : "Nobody has locked it out."}</div>
+            ${offer("Lock out", path, lockWarning, lock(true))}
+          </li>`}
+      </ul>
+    <//>`;
+}
