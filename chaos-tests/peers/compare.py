@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import json
 import multiprocessing
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 import labfabric
+from facility import facility
 from labwire.core.capabilities import IdentityInfo
 from labwire.core.client import LabwireClient
 from labwire.core.server import CommandContext, Instrument, InstrumentServer, command
@@ -73,17 +72,6 @@ def serving(serve: Callable[[int, Path], None], folder: Path) -> Iterator[int]:
         process.kill()
 
 
-@contextlib.contextmanager
-def facility(folder: Path) -> Iterator[str]:
-    up = [os.environ["LABFABRIC"], "up", "--json", "--port", "0", "--dir", str(folder)]
-    with subprocess.Popen(up, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout
-        try:
-            yield json.loads(process.stdout.readline())["url"]
-        finally:
-            process.terminate()
-
-
 async def median_ms(call: Call) -> float:
     times = []
     for number in range(CALLS):
@@ -95,8 +83,7 @@ async def median_ms(call: Call) -> float:
 
 async def compare(folder: Path) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        url = stack.enter_context(facility(folder / "lab"))
-        os.environ.update(MHS_ENDPOINTS=url, MHS_TOKEN_FILE=str(folder / "lab/agent.token"))
+        stack.enter_context(facility(folder / "lab"))
         session = stack.enter_context(
             stack.enter_context(labfabric.connect()).session("b1/register")
         )
@@ -122,6 +109,8 @@ async def compare(folder: Path) -> None:
     for name in calls:
         times = [it[name] for it in rounds]
         print(f"{name}: {statistics.median(times):.2f} ms ({min(times):.2f} to {max(times):.2f})")
+    ratios = [it["Labfabric"] / it["labwire"] for it in rounds]
+    print(f"To labwire: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

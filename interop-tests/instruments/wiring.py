@@ -123,7 +123,7 @@ class Wiring:
         )
         return urlsplit(self.other.url).port
 
-    def plug_in(self, name, timeout_ms=1500, stop_commands=1):
+    def plug_in(self, name, timeout_ms=1500, stop_commands=1, edit=lambda profile: profile):
         if self.protocol == "bridge":
             token = self.other.token_file
             manifest = succeed("bridge", "mhs://demo/b1/oven", self.address, "--secret-file", token)
@@ -132,9 +132,9 @@ class Wiring:
                 f'bridge.manifest = "{self.folder}/oven.json"\ncredentials.secret_file = "{token}"'
             )
         elif self.protocol == "adapter":
-            keys = sign_adapter(self.folder, starter("adapter", timeout_ms, stop_commands))
+            keys = sign_adapter(self.folder, edit(starter("adapter", timeout_ms, stop_commands)))
         else:
-            text = starter(self.protocol, timeout_ms, stop_commands)
+            text = edit(starter(self.protocol, timeout_ms, stop_commands))
             if self.protocol == "modbus":
                 text = text.replace("latency_ms = 5000", "")
             if self.kind == "modbus-rtu-over-tcp":

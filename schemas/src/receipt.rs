@@ -209,13 +209,22 @@ pub fn input_digest(
     resource: Option<&ResourceId>,
     input: &Value,
 ) -> Digest {
+    Digest::of_bytes(input_document(capability, resource, input).as_bytes())
+}
+
+/// The canonical text that [`input_digest`] hashes.
+pub fn input_document(
+    capability: &CapabilityId,
+    resource: Option<&ResourceId>,
+    input: &Value,
+) -> String {
     #[derive(Serialize)]
     struct Document<'a> {
         capability_id: &'a CapabilityId,
         resource: Option<&'a ResourceId>,
         input: &'a Value,
     }
-    Digest::of_json(&Document {
+    crate::json::canonical(&Document {
         capability_id: capability,
         resource,
         input,

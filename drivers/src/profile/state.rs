@@ -57,6 +57,23 @@ impl Scope<'_> {
         }
     }
 
+    /// The properties to read. A read of a few also takes those whose value is in the same replies.
+    fn select(self, resource: &Resource) -> Vec<&Property> {
+        let asked = Vec::from_iter(resource.properties.iter().filter(|it| self.includes(it)));
+        if !matches!(self, Self::Brief { only: Some(_), .. }) {
+            return asked;
+        }
+        let is_free = |other: &Property| {
+            let shares_reply = |it: &&Property| {
+                it.wire.query == other.wire.query && it.wire.request() == other.wire.request()
+            };
+            let needs_no_more = !other.is_costly() && other.wire.sources().next().is_none();
+            needs_no_more && asked.iter().any(shares_reply)
+        };
+        let all = resource.properties.iter();
+        all.filter(|it| self.includes(it) || is_free(it)).collect()
+    }
+
     /// Whether this query may be sent just to hear from the instrument.
     fn allows(self, file: &File, field: &Field) -> bool {
         let Self::Sample(read, _) = self else {
@@ -165,7 +182,7 @@ impl StateReader {
         }
         let mut queries_before_turn = 0;
         let (mut busy, mut is_all_busy, mut skipped) = (None, true, None);
-        for property in resource.properties.iter().filter(|it| scope.includes(it)) {
+        for property in scope.select(resource) {
             let key = (resource.name.clone(), property.name.clone());
             let is_needed = scope.needs(property);
             // A sample takes a turn for each property, so nobody waits for more than one.

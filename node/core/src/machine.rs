@@ -76,14 +76,18 @@ impl Machine {
                 let answer = query.poll(*caller, device, cx);
                 answer.map(|it| cx.answer(caller.id, it)).is_none()
             });
-            if let Some(monitor) = &mut self.monitor {
-                monitor.advance(device, &mut self.stops, cx);
-            }
-            if let Some(departure) = &mut self.departure {
-                departure.poll(device, cx);
+            // The monitor looks at the device once all that work has come to rest.
+            let is_at_rest = |cx: &Context| !moved && cx.action_count() == actions_before;
+            if is_at_rest(cx) {
+                if let Some(monitor) = &mut self.monitor {
+                    monitor.advance(device, &mut self.stops, cx);
+                }
+                if let Some(departure) = &mut self.departure {
+                    departure.poll(device, cx);
+                }
             }
             self.wake_at = cx.take_wake_time();
-            if !moved && cx.action_count() == actions_before {
+            if is_at_rest(cx) {
                 return;
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fabric_envelope::contract::Checked;
 use fabric_proto::bench::Command;
-use fabric_schemas::receipt::input_digest;
+use fabric_schemas::receipt::input_document;
 use fabric_schemas::{Code, Digest, MhsError, json};
 
 use crate::config::Installed;
@@ -28,7 +28,8 @@ impl Precheck {
         let (class, named) = (&command.capability_id, command.resource.as_ref());
         let binding = configuration.config.rules.contract.resolve(class, named);
         let resource = binding.as_ref().ok().map(|it| &it.resource).or(named);
-        let digest = check_size(command).map(|()| input_digest(class, resource, &command.input));
+        let document = input_document(class, resource, &command.input);
+        let digest = check_size(command, &document).map(|()| Digest::of_bytes(document.as_bytes()));
         let checked = (digest.clone().and(binding))
             .and_then(|binding| binding.check(command.input.clone()))
             .map(Arc::new);
@@ -44,8 +45,11 @@ impl Precheck {
     }
 }
 
-fn check_size(command: &Command) -> Result<(), MhsError> {
-    if json::canonical_value(&command.input).len() > MAX_INPUT_BYTES {
+/// The `document` holds the input, so that is written out again only if it may be too large.
+fn check_size(command: &Command, document: &str) -> Result<(), MhsError> {
+    if document.len() > MAX_INPUT_BYTES
+        && json::canonical_value(&command.input).len() > MAX_INPUT_BYTES
+    {
         let message = format!("an input may take {MAX_INPUT_BYTES} bytes in canonical form");
         return Err(MhsError::new(Code::PayloadTooLarge, message));
     }

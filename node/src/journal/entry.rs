@@ -1,6 +1,6 @@
 //! What the journal is given to keep, in the form in which it is stored.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fabric_envelope::instrument::Blob;
 use fabric_node_core::{Entry, Filing};
@@ -25,6 +25,9 @@ pub struct Group {
     pub records: Vec<Record>,
     /// As JSON.
     pub ledgers: Vec<(DeviceId, String)>,
+    /// See [`Self::links`]. The log's writer computes them, and the database's uses them again.
+    #[serde(skip)]
+    pub links: OnceLock<(Vec<Option<Link>>, Head)>,
 }
 
 impl Framed for Group {
@@ -34,12 +37,15 @@ impl Framed for Group {
 impl Group {
     /// A link for each record that is a receipt, and the head after them.
     pub fn links(&self) -> (Vec<Option<Link>>, Head) {
-        let mut head = self.after;
-        let links = self.records.iter().map(|record| match record {
-            Record::Receipt(filed) => Some(head.append(&filed.body)),
-            _ => None,
+        let chained = self.links.get_or_init(|| {
+            let mut head = self.after;
+            let links = self.records.iter().map(|record| match record {
+                Record::Receipt(filed) => Some(head.append(&filed.body)),
+                _ => None,
+            });
+            (links.collect(), head)
         });
-        (links.collect(), head)
+        chained.clone()
     }
 
     /// `head` is the one after its receipts.

@@ -285,6 +285,7 @@ fn convert(old: OldGroup, after: Head, disk: &dyn Disk) -> Result<Group, Journal
         after,
         records,
         ledgers: old.ledgers,
+        links: Default::default(),
     })
 }
 

@@ -173,6 +173,7 @@ mod tests {
                 running_ms: now_ms,
                 records: vec![record],
                 ledgers: Vec::new(),
+                links: Default::default(),
             };
             commit(&database, [&group].into_iter()).unwrap();
             let view = View::new(database.begin_read().unwrap());

@@ -142,11 +142,11 @@ impl<'t> Tables<'t> {
 
     /// Returns where the journal then stands.
     pub fn apply(&mut self, group: &Group) -> Result<Position, JournalError> {
-        let mut head = group.after;
-        for record in &group.records {
-            match record {
-                Record::Receipt(filed) => self.file(filed, head.append(&filed.body))?,
-                Record::Forget(through) => self.forget(*through, group)?,
+        let (links, head) = group.links();
+        for (record, link) in group.records.iter().zip(links) {
+            match (record, link) {
+                (Record::Receipt(filed), Some(link)) => self.file(filed, link)?,
+                (Record::Forget(through), _) => self.forget(*through, group)?,
                 _ => {
                     (record.documents(group.number).into_iter()).try_for_each(|it| self.put(it))?
                 }

@@ -399,6 +399,7 @@ impl Shared {
             ledgers: ledgers
                 .map(|(device, ledger)| (device.clone(), text_of(ledger)))
                 .collect(),
+            links: OnceLock::new(),
         };
         let bytes = match metrics::sync("journal", || log.append(&group, leaving)) {
             Ok(bytes) => bytes,

@@ -24,7 +24,7 @@ use crate::reply::Verbatim;
 use crate::{Role, documents, enumeration, message, oneof, pb};
 
 /// What members can still pass on in one message, uncompressed.
-const MAX_BODIES_BYTES: usize = 7 * 1024 * 1024;
+pub(super) const MAX_BODIES_BYTES: usize = 7 * 1024 * 1024;
 
 documents!(
     Value, Object, RawJson, MhsError, Manifest, Receipt, DeviceStop, Genesis
