@@ -8,10 +8,14 @@ import pytest
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests share a worker and its fixtures. Claims share none, and each takes minutes."""
+    """A file's tests share a worker and its fixtures, as do files that name the same `GROUP`.
+
+    Claims share none, and each takes minutes.
+    """
     for item in items:
         if item.path.name != "test_claims.py":
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+            group = getattr(item.module, "GROUP", item.path.stem)
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import ssl
 import subprocess
 import time
 import urllib.request
@@ -13,7 +14,11 @@ from pathlib import Path
 #: Only a failing test waits this long.
 PATIENCE_S = 60
 DOSE = {"volume": 5, "flow_rate": 1000, "direction": "forward"}
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+#: A test that makes a certificate adds it.
+TRUSTED = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+DIRECT = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TRUSTED)
+)
 
 
 class Refused(Exception):
@@ -83,6 +88,14 @@ class Caller:
     def receipts(self, path):
         return self.call("x-fabric.evidence.search", device_id=device_id(path))["receipts"]
 
+    def status(self, path):
+        return self.call("mhs.safety.status", device_id=device_id(path), deadline_ms=5000)
+
+    def settle_all(self):
+        for it in self.call("x-fabric.commands.list")["commands"]:
+            command = {"device_id": it["device_id"], "command_id": it["command_id"]}
+            self.call("x-fabric.commands.resolve", applied=True, reason="looked", **command)
+
     def reset_all(self):
         session = self.session()
         for latched in self.latched():
@@ -111,6 +124,8 @@ class Lab:
             stack.callback(up.terminate)
             assert b"mhs_ready" in up.stdout.readline()
             lab = cls(folder)
+            # It is the simulated supplies and pumps, so freezing it silences them.
+            lab.processes["instruments"] = {"pid": up.pid}
             stack.callback(lab.end_restarted)
             yield lab
 

@@ -226,7 +226,8 @@ def test_a_token_and_a_grant_are_issued_and_taken_back(lab, visit):
     button(page, "Add grant").click()
     expect(card(page, "Grants")).to_contain_text("matches 1 device")
     theirs = visit(caller=night)
-    expect(card(theirs, "Benches").get_by_role("link")).to_have_text(["thermo simulated Clear"])
+    expect(card(theirs, "Benches").get_by_role("link")).to_contain_text(["thermo simulated"])
+    expect(card(theirs, "Benches").get_by_role("link")).to_have_count(1)
 
     button(page, "Remove the grant night").click()
     button(page, "Remove").click()
@@ -266,8 +267,7 @@ def test_a_viewer_sees_and_stops_but_changes_nothing_else(lab, visit):
     button(page, "Stop facility").click()
     go(page, "Overview")
     expect(headline(page)).to_have_text("14 devices are stopped")
-    button(page, "Reset…").click()
-    button(page, "Reset 14 devices").click()
-    expect(card(page, "Stops").get_by_role("alert").first).to_contain_text("Not reset")
+    expect(card(page, "Stops")).to_contain_text("You may not reset these")
+    expect(button(page, "Reset…")).to_have_count(0)
     assert len(lab.operator.latched()) == 14
     lab.operator.reset_all()

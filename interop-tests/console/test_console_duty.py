@@ -5,9 +5,21 @@ from pathlib import Path
 
 import pytest
 from console_lab import Caller, Lab, device_id, eventually
-from console_pages import button, card, field, form, go, group, headline
+from console_pages import (
+    apply,
+    button,
+    card,
+    field,
+    form,
+    go,
+    group,
+    headline,
+    start_long_dose,
+    tile,
+)
 from playwright.sync_api import expect
 
+GROUP = "console_duty"
 DEVICES = 14
 
 
@@ -45,35 +57,36 @@ def test_a_setpoint_is_changed_and_one_past_the_limit_is_refused(lab, visit):
     expect(card(page, "Fidelity gaps").get_by_role("listitem")).not_to_have_count(0)
     settings = form(page, "Settings")
 
-    def apply(text):
-        field(settings, "voltage").fill(text)
-        button(settings, "Apply").click()
-
-    apply("1.5")
+    apply(page, voltage=1.5)
     expect(settings).to_contain_text("Completed voltage 1.5 V")
     expect(group(page, "voltage")).to_contain_text("1.5 V")
     expect(group(page, "voltage").locator("canvas")).to_be_visible()
 
-    apply("40")
+    apply(page, voltage=40)
     expect(settings.get_by_role("alert")).to_contain_text("above the limit of 12 V")
     expect(settings.get_by_role("alert")).to_contain_text("MHS.SAFETY.ENVELOPE_VIOLATION")
     expect(card(page, "Recent receipts").get_by_role("row").nth(1)).to_contain_text("Rejected")
 
+    # The field is named as it is spelt, and the refused value does not go with the next change.
+    expect(settings.get_by_role("alert")).not_to_contain_text("Voltage")
+    apply(page, enabled=False)
+    expect(settings).to_contain_text("Completed enabled false")
+
     recorded = len(lab.operator.receipts("b1/psu"))
     for text in ["1,5", "0x2", " ", "1e999"]:
-        apply(text)
+        apply(page, voltage=text)
         expect(settings).to_contain_text(f'"{text}" is none')
     assert len(lab.operator.receipts("b1/psu")) == recorded
     assert lab.operator.state("b1/psu")["voltage"] == 1.5
+    field(settings, "voltage").fill("1")
+    expect(settings.get_by_role("alert")).to_have_count(0)
+    go(page, "Overview")
+    expect(tile(page, "b1/psu")).to_contain_text("1.5 V voltage")
 
 
 def test_a_dose_goes_on_behind_another_page_and_can_be_cancelled(lab, visit):
     page = visit("device/b2/pump")
-    dose = form(page, "Pump fluid")
-    field(dose, "volume").fill("1000")
-    field(dose, "flow_rate").fill("5")
-    field(dose, "direction").select_option(label="forward")
-    button(dose, "Run").click()
+    dose = start_long_dose(page)
     expect(dose).to_contain_text("Running")
     go(page, "Evidence")
     expect(card(page, "Receipts").get_by_role("table")).to_be_visible()
@@ -81,8 +94,9 @@ def test_a_dose_goes_on_behind_another_page_and_can_be_cancelled(lab, visit):
     expect(group(page, "running")).to_contain_text("true")
     button(dose, "Cancel").click()
     expect(dose).to_contain_text("Cancelled")
-    for fact in ("By operator:local", "cancel button", "reached its safe state", "dispensed"):
+    for fact in ("By operator:local", "cancel button", "reached its safe state"):
         expect(dose).to_contain_text(fact)
+    expect(dose).to_contain_text(re.compile(r"got as far as dispensed_volume [\d.]+ µL"))
     assert lab.operator.state("b2/pump")["running"] is False
 
 
@@ -125,9 +139,10 @@ def test_looking_at_r3_hardware_takes_no_responsibility_and_leaving_starves_its_
 
 def test_a_lost_answer_is_shown_as_unknown_and_can_be_asked_for(lab, visit):
     def lose_the_answer(route):
-        if "resource.write" not in route.request.post_data:
+        if "resource.write" in route.request.post_data:
+            route.fetch()
+        elif "commands.get" not in route.request.post_data:
             return route.fallback()
-        route.fetch()
         route.abort()
 
     page = visit("device/b2/register")
@@ -136,9 +151,9 @@ def test_a_lost_answer_is_shown_as_unknown_and_can_be_asked_for(lab, visit):
     field(settings, "value").fill("7")
     button(settings, "Apply").click()
     expect(settings).to_contain_text("The outcome is not known")
+    page.unroute_all(behavior="wait")
     button(settings, "Ask what happened").click()
     expect(settings).to_contain_text("Completed value 7")
-    page.unroute_all(behavior="wait")
     receipts = lab.operator.receipts("b2/register")
     assert [it["capability_id"] for it in receipts].count("cap.device.configure.v1") == 1
 
@@ -146,7 +161,7 @@ def test_a_lost_answer_is_shown_as_unknown_and_can_be_asked_for(lab, visit):
 def test_the_facility_is_stopped_and_reset(lab, visit):
     page = visit("inbox")
     button(page, "Stop facility").click()
-    expect(card(page, "Stop report")).to_contain_text(f"{DEVICES} devices reached the safe state")
+    expect(card(page, "Stop report")).to_contain_text(f"{DEVICES} devices are stopped and in")
     assert len(lab.operator.latched()) == DEVICES
     card(page, "Stop report").get_by_role("link", name="Receipt").click()
     expect(card(page, "What happened")).to_contain_text("operator:local")
@@ -161,7 +176,7 @@ def test_the_facility_is_stopped_and_reset(lab, visit):
 
 
 def test_the_stop_waits_behind_no_other_call(lab, visit):
-    page, held = visit(), []
+    page, held = visit(pushed=False), []
 
     def hold_all_but_the_stop(route):
         if "mhs.safety.estop" in route.request.post_data:
@@ -180,7 +195,7 @@ def test_the_stop_waits_behind_no_other_call(lab, visit):
 
 
 def test_the_stop_waits_behind_no_call_of_another_window(lab, visit):
-    page, held = visit(), []
+    page, held = visit(pushed=False), []
     windows = [page.context.new_page() for _ in range(3)]
     for window in windows:
         window.goto(f"{lab.url}/#token={lab.operator.token}")
@@ -195,14 +210,6 @@ def test_the_stop_waits_behind_no_call_of_another_window(lab, visit):
     button(page, "Stop facility").click()
     expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
     assert len(held) == 4, "of the browser's six connections"
-
-
-def test_the_stop_report_says_when_somebody_else_has_reset(lab, visit):
-    page = visit()
-    button(page, "Stop facility").click()
-    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
-    lab.operator.reset_all()
-    expect(card(page, "Stop report")).to_contain_text(f"{DEVICES} devices can act again")
 
 
 def test_a_reset_releases_only_the_stops_that_it_showed(lab, visit):
@@ -229,7 +236,7 @@ def test_the_keyboard_alone_stops_and_resets(lab, visit):
     page.keyboard.press("Enter")
     expect(headline(page)).to_have_text(f"{DEVICES} devices are stopped")
 
-    for _ in range(12):
+    for _ in range(24):
         page.keyboard.press("Tab")
         if page.evaluate("document.activeElement.textContent") == "Reset…":
             break
@@ -245,23 +252,29 @@ def test_the_keyboard_alone_stops_and_resets(lab, visit):
     assert len(lab.operator.latched()) == DEVICES
 
 
-@pytest.mark.parametrize("width", [390, 768])
-def test_every_page_fits_a_narrow_screen_and_keeps_the_stop_in_view(visit, lab, width):
+def test_every_page_fits_a_narrow_screen_and_keeps_the_stop_in_view(visit, lab):
+    session, stage = lab.agent.session("b1/stage"), [device_id("b1/stage")]
+    lab.agent.call("x-fabric.leases.acquire", session_id=session, device_ids=stage, ttl_s=600)
     page = visit()
-    page.set_viewport_size({"width": width, "height": 600})
     for path, last in [
+        ("overview", "Benches"),
         ("device/b1/psu", "Recent receipts"),
         ("inbox", "Plans"),
         ("evidence", "Receipts"),
         ("access", "Tokens"),
-        ("overview", "Benches"),
     ]:
         page.goto(f"{lab.url}/#/{path}")
         expect(card(page, last)).to_be_visible()
         expect(page.get_by_text("Loading…")).to_have_count(0)
-        page.get_by_role("contentinfo").scroll_into_view_if_needed()
-        expect(button(page, "Stop facility")).to_be_in_viewport(ratio=1)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+        for width in (768, 390):
+            page.set_viewport_size({"width": width, "height": 600})
+            page.get_by_role("contentinfo").scroll_into_view_if_needed()
+            expect(button(page, "Stop facility")).to_be_in_viewport(ratio=1)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+    for name in ("Break the lease", "Revoke the token"):
+        box = page.get_by_role("button", name=name).first.bounding_box()
+        assert 0 <= box["x"] and box["x"] + box["width"] <= 390, name
+    lab.agent.call("mhs.session.close", session_id=session)
 
 
 def test_an_open_interlock_and_a_lockout_are_alarms(lab, visit):
@@ -278,47 +291,3 @@ def test_an_open_interlock_and_a_lockout_are_alarms(lab, visit):
     lab.operator.call("x-fabric.devices.lockout", locked=False, **lock)
     lab.agent.command("b1/laser", "x-cap.mhs-test.set_door.v1", state="closed")
     expect(headline(page)).to_have_text("No alarms")
-
-
-def test_a_killed_bench_goes_offline_and_a_stop_says_that_it_missed_it(lab, visit):
-    page, probe = visit(), visit("device/b2/thermo")
-    expect(card(probe, "Readings")).to_contain_text("Read at")
-    with lab.killed("b2"):
-        expect(group(page, "b2")).to_contain_text("Offline")
-        expect(group(page, "b2").get_by_role("link", name="No contact")).to_have_count(DEVICES // 2)
-        expect(group(page, "b1")).to_contain_text("Online")
-        expect(card(probe, "Readings")).to_contain_text("Stale: last read at")
-
-        button(page, "Stop facility").click()
-        expect(card(page, "Stop report")).to_contain_text("Use the physical stops")
-        expect(card(page, "Stop report")).to_contain_text("No safe state from b2/")
-    expect(group(page, "b2")).to_contain_text("Online")
-    expect(card(probe, "Readings")).to_contain_text("Read at")
-    eventually(lambda: len(lab.operator.latched()) == DEVICES)
-
-
-def test_a_frozen_member_makes_the_page_stale_and_a_dead_one_takes_the_link_down(lab, visit):
-    page = visit()
-    expect(headline(page)).to_have_text("No alarms")
-    with lab.frozen("c1"):
-        expect(card(page, "Link")).to_contain_text("Stale: c1 is not answering")
-        expect(headline(page)).to_have_text("The facility's state is not known")
-    expect(card(page, "Link")).to_be_hidden()
-
-    with lab.killed("c1"):
-        expect(card(page, "Link")).to_contain_text("Link down")
-        expect(page).to_have_title(re.compile("^Link down"))
-        button(page, "Stop facility").click()
-        expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
-    expect(headline(page)).to_have_text("No alarms")
-
-
-def test_a_member_without_a_quorum_says_so_and_still_stops(tmp_path, open_page):
-    with Lab.up(tmp_path / "lab", controls=2, benches=1) as lab:
-        page = open_page(f"{lab.url}/#token={lab.operator.token}")
-        expect(headline(page)).to_have_text("No alarms")
-        with lab.killed("c2"):
-            expect(page.get_by_role("list", name="Members")).to_contain_text("c2 offline")
-            expect(card(page, "Link")).to_contain_text("No quorum")
-            button(page, "Stop facility").click()
-            expect(headline(page)).to_have_text(re.compile("^7 devices are stopped; . things need"))

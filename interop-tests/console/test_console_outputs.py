@@ -1,18 +1,18 @@
 """What is on, what a person's own command leaves on, and switching off."""
 
 from console_lab import device_id, eventually
-from console_pages import button, card, field, form, go, group
+from console_pages import apply, button, card, form, go, tile
 from playwright.sync_api import expect
+
+GROUP = "console_duty"
 
 
 def output_of(lab, path):
-    status = lab.operator.call("mhs.safety.status", device_id=device_id(path), deadline_ms=5000)
-    return status["output"]
+    return lab.operator.status(path)["output"]
 
 
 def switch_on(page):
-    field(form(page, "Settings"), "enabled").select_option(label="true")
-    button(page, "Apply").click()
+    apply(page, enabled=True)
     expect(form(page, "Settings")).to_contain_text("Completed enabled true")
 
 
@@ -27,7 +27,7 @@ def test_what_a_person_sets_is_left_on_at_once_and_shown_until_it_is_made_safe(l
 
     page = visit()
     expect(card(page, "What is on")).to_contain_text("b1/psu On since")
-    expect(group(page, "b1").get_by_role("link", name="psu")).not_to_contain_text("Clear")
+    expect(tile(page, "b1/psu")).to_contain_text("Onoperator:local")
     card(page, "What is on").get_by_role("link", name="b1/psu").click()
     button(page, "Go to safe state").click()
     expect(card(page, "Output")).to_contain_text("Off.")
@@ -65,22 +65,42 @@ def test_a_plan_keeps_its_output_on_with_no_countdown(lab, visit):
 
 
 def test_a_safe_state_that_is_not_confirmed_needs_attention(lab, visit):
-    def doubt_the_supply(route):
-        if "x-fabric.plans.list" not in route.request.post_data:
-            return route.fallback()
-        answers, at = route.fetch().json(), "2026-01-01T00:00:00.000Z"
-        for status in (it for answer in answers for it in answer["result"].get("devices", [])):
-            if status["device_id"] == device_id("b1/psu"):
-                status["output"] = {"state": "switching_off", "since": at, "is_plan": False}
-                status["last_cut"] = {"at": at, "cause": "x", "principal": "y", "unconfirmed": True}
-        route.fulfill(json=answers)
+    page = visit("device/b1/psu")
+    switch_on(page)
+    with lab.frozen("instruments"):
+        button(page, "Go to safe state").click()
+        expect(card(page, "Output")).to_contain_text("was ordered off, which is NOT confirmed")
+        go(page, "Overview")
+        expect(card(page, "Needs attention")).to_contain_text("MAY STILL BE ON")
+    expect(card(page, "What is on")).to_have_count(0)
 
-    page = visit()
-    page.route("**/mhs/v1/rpc", doubt_the_supply)
-    expect(card(page, "Needs attention")).to_contain_text("MAY STILL BE ON")
-    card(page, "What is on").get_by_role("link", name="b1/psu").click()
-    expect(card(page, "Output")).to_contain_text("was ordered off, which is NOT confirmed")
-    page.unroute_all(behavior="ignoreErrors")
+
+def test_a_device_is_disarmed_and_locked_out_and_its_refusals_go_when_that_ends(lab, visit):
+    def change(verb, subject, reason):
+        button(custody, f"{verb} {subject}").click()
+        field(custody, "Reason").fill(reason)
+        button(custody, verb).click()
+
+    page = visit("device/b2/psu")
+    custody, settings = card(page, "Arming and lockout"), form(page, "Settings")
+    switch_on(page)
+    change("Disarm", "b2/psu", "new leads")
+    expect(custody).to_contain_text("Not armed by operator:local")
+    expect(card(page, "Output")).to_contain_text("Off.")
+    expect(settings).not_to_contain_text("Completed")
+    apply(page, enabled=True)
+    expect(settings.get_by_role("alert")).to_contain_text("new leads")
+
+    change("Lock out", "b2/psu", "hands inside")
+    expect(custody).to_contain_text("hands inside")
+    expect(button(custody, "Arm b2/psu")).to_have_count(0)
+    assert [it["by"] for it in lab.operator.status("b2/psu")["lockouts"]] == ["operator:local"]
+    change("Lift", "the lock of operator:local", "done")
+    change("Arm", "b2/psu", "checked")
+    expect(custody).to_contain_text("Armed by operator:local")
+    expect(settings.get_by_role("alert")).to_have_count(0)
+    status = lab.operator.status("b2/psu")
+    assert status["armed"] and not status["lockouts"]
 
 
 def test_a_reset_shows_every_stop_and_releases_none_that_came_after(lab, visit):

@@ -11,6 +11,7 @@ from console_lab import DIRECT, Caller, device_id, eventually
 from console_pages import button, card, field, form, go, group, headline
 from playwright.sync_api import Error, expect
 
+GROUP = "console_duty"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 

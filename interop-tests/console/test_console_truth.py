@@ -1,0 +1,173 @@
+"""A page says only what is so now, and says when it does not know."""
+
+import re
+
+import pytest
+from console_lab import DOSE, Caller, device_id, eventually
+from console_pages import (
+    PHONE,
+    apply,
+    button,
+    card,
+    field,
+    form,
+    go,
+    group,
+    headline,
+    start_long_dose,
+    tile,
+)
+from playwright.sync_api import expect
+
+GROUP = "console_duty"
+PUMP = "cap.actuation.pump.v1"
+
+
+@pytest.fixture(autouse=True)
+def released(lab):
+    yield
+    lab.operator.settle_all()
+    lab.operator.reset_all()
+
+
+def test_changes_are_pushed_and_nothing_is_polled(lab, visit):
+    page, asked = visit(), []
+    with page.expect_websocket() as opened:
+        page.reload()
+    opened.value.wait_for_event("framereceived")
+    page.on("request", lambda it: asked.append(it.post_data or ""))
+    lab.agent.write_register("b2", {"value": 4711})
+    expect(tile(page, "b2/register")).to_contain_text("4711")
+    lab.agent.call("mhs.safety.estop", device_id=device_id("b2/stage"))
+    expect(headline(page)).to_have_text("1 device is stopped")
+    assert [it for it in asked if "status" in it] == []
+    assert "lf_" not in opened.value.url
+
+
+def test_an_operator_sees_an_agents_dose_and_cancels_it(lab, visit):
+    page, slow = visit(), DOSE | {"volume": 900, "flow_rate": 2}
+    session = lab.agent.session("b1/pump")
+    lab.agent.act("mhs.command", session, capability_id=PUMP, input=slow, deadline_ms=200)
+    work = card(page, "Running work")
+    for fact in ("b1/pump", "volume 900 µL", "agent:demo", "Running"):
+        expect(work).to_contain_text(fact)
+    expect(tile(page, "b1/pump")).to_contain_text("agent:demo")
+    assert "running" not in lab.viewer.status("b1/pump")
+
+    button(work, "Cancel Pump fluid on b1/pump").click()
+    field(work, "Reason (optional)").fill("wrong vial")
+    button(work, "Cancel").click()
+    expect(card(page, "Notices")).to_contain_text(re.compile(r"was cancelled.*[\d.]+ µL"))
+    expect(work).to_have_count(0)
+    assert lab.operator.state("b1/pump")["running"] is False
+    ended = next(it for it in lab.operator.receipts("b1/pump") if "cancellation" in it)
+    assert ended["cancellation"]["requested_by"] == "operator:local"
+    assert ended["cancellation"]["reason"] == "wrong vial"
+
+
+def test_a_cancel_that_the_pump_does_not_answer_is_not_confirmed(lab, visit):
+    page = visit("device/b2/pump")
+    dose = start_long_dose(page)
+    with lab.frozen("instruments"):
+        button(dose, "Cancel").click()
+        expect(dose).to_contain_text("It has not confirmed its stop")
+        expect(dose.get_by_role("alert")).to_contain_text("How far it got is not known")
+        expect(dose.get_by_role("alert")).to_contain_text("It has not confirmed its stop")
+    expect(dose).to_contain_text("It confirmed its stop only later")
+    assert lab.operator.state("b2/pump")["running"] is False
+
+
+def test_a_bench_that_dies_during_a_dose_is_a_loss_of_contact_in_view(lab, visit):
+    page, overview = visit("device/b2/pump", **PHONE), visit()
+    dose = start_long_dose(page)
+    expect(card(overview, "Running work")).to_contain_text("Running")
+    with lab.killed("b2"):
+        expect(card(page, "Contact")).to_contain_text("No contact with b2/pump")
+        expect(card(page, "Contact")).to_be_in_viewport(ratio=1)
+        expect(dose).to_contain_text("Contact lost")
+        expect(page.get_by_role("banner")).not_to_contain_text("Live")
+        expect(card(page, "Readings")).to_contain_text("Stale: last read at")
+        expect(card(overview, "Running work")).to_contain_text("Contact lost")
+        expect(group(overview, "b2")).to_contain_text("Offline")
+        expect(group(overview, "b2").get_by_role("link", name="No contact")).to_have_count(7)
+        expect(group(overview, "b1")).to_contain_text("Online")
+
+        button(page, "Stop facility").click()
+        expect(card(page, "Stop report")).to_contain_text("Use the physical stops")
+        expect(card(page, "Stop report")).to_contain_text("No safe state from b2/")
+        # With two banners, three quarters of a phone are still the page's.
+        banner = card(page, "Stop report").bounding_box()
+        assert banner["y"] + banner["height"] < PHONE["viewport"]["height"] / 4
+
+    # The stop that failed is delivered, and the banner catches up.
+    expect(card(page, "Stop report")).to_contain_text("14 devices are stopped and in the safe")
+    expect(card(page, "Contact")).to_have_count(0)
+    expect(card(page, "Readings")).to_contain_text("Read at")
+    expect(dose).to_contain_text("It may have acted")
+    expect(dose).not_to_contain_text("x-fabric.")
+    lab.operator.settle_all()
+    expect(dose).to_contain_text("Completed")
+
+
+def test_a_stop_banner_never_goes_back_to_its_first_answer(lab, visit):
+    page, other = visit(), visit("device/b1/psu")
+    report = card(page, "Stop report")
+    button(page, "Stop facility").click()
+    expect(report).to_contain_text("14 devices are stopped and in the safe state")
+    button(other, "Reset…").click()
+    button(other, "Reset 1 device").click()
+    expect(report).to_contain_text("1 device can act again")
+    apply(other, enabled=True)
+    expect(form(other, "Settings")).to_contain_text("Completed")
+    expect(card(page, "What is on")).to_contain_text("b1/psu")
+    with lab.killed("b1"):
+        expect(report).to_contain_text("The state of 7 devices is not known")
+        expect(report).not_to_contain_text("14 devices")
+        expect(card(page, "Contact")).to_contain_text("b1/psu was on")
+        expect(card(other, "Output")).to_contain_text("Not known")
+    button(other, "Stop this device").click()
+    expect(report).to_contain_text("14 devices are stopped and in the safe state")
+
+
+def test_an_operator_with_no_grants_is_told_that_devices_are_hidden(lab, visit):
+    principal = {"id": "operator:ungranted", "kind": "operator"}
+    token = lab.operator.call("x-fabric.tokens.create", principal=principal)["token"]
+    lab.agent.call("mhs.safety.estop", device_id=device_id("b1/stage"))
+    page = visit(caller=Caller(lab.url, token))
+    expect(headline(page)).to_have_text("14 devices are hidden from you")
+    go(page, "Inbox")
+    expect(page.get_by_role("main")).to_contain_text("14 devices are hidden from you")
+    expect(page.get_by_role("main")).not_to_contain_text("None is open")
+
+
+def test_tapping_a_plot_leaves_the_present_value_as_the_reading(lab, visit):
+    lab.agent.write_register("b1", {"value": 11})
+    page = visit("device/b1/register", **PHONE)
+    gauge = group(page, "value")
+    expect(gauge.locator(".value")).to_have_text("11")
+    lab.agent.write_register("b1", {"value": 22})
+    expect(gauge.locator(".value")).to_have_text("22")
+    gauge.locator(".u-over").tap(position={"x": 5, "y": 40})
+    expect(gauge).to_contain_text("was 11")
+    expect(gauge.locator(".value")).to_have_text("22")
+    expect(gauge).not_to_contain_text("was 11")
+
+
+def test_a_frozen_member_makes_the_page_stale_and_a_dead_one_takes_the_link_down(lab, visit):
+    page = visit()
+    page.clock.install()
+    page.reload()
+    expect(headline(page)).to_have_text("No alarms")
+    with lab.frozen("c1"):
+        eventually(lambda: page.clock.fast_forward(3000) or card(page, "Link").is_visible())
+        expect(card(page, "Link")).to_contain_text("Stale: c1 is not answering")
+        expect(headline(page)).to_have_text("The facility's state is not known")
+    expect(card(page, "Link")).to_be_hidden()
+
+    with lab.killed("c1"):
+        expect(card(page, "Link")).to_contain_text("Link down")
+        expect(page).to_have_title(re.compile("^Link down"))
+        button(page, "Stop facility").click()
+        expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
+    expect(headline(page)).to_have_text("No alarms")
+    expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
