@@ -4,7 +4,11 @@
 /** @type {Record<string, string>} By an error's reason, or else by its code. */
 const ADVICE = {
   interrupted: "Nothing was sent. Look at the device, and send it again if the work can go on.",
+  kind_mismatch: "Choose the kind that the name says, or another name.",
   no_quorum: "Start the members that are down. Until then, a stop still works.",
+  plan_invalid: "Correct the plan.",
+  step_completed: "Choose again among the answers that the plan now offers.",
+  step_not_completed: "Choose again among the answers that the plan now offers.",
   "MHS.AUTH.HARDWARE_DISABLED": "An operator arms it, or lifts the lockout, on its page.",
   "MHS.CAPABILITY.INPUT_INVALID": "Correct the entry, and send it again.",
   "MHS.DEVICE.UNKNOWN": "The overview has every device that you may read.",

@@ -21,3 +21,11 @@ export const evidenceLink = (conditions) => `#/evidence?${new URLSearchParams(co
 /** A search finds a receipt by its command. */
 export const receiptLink = (/** @type {{command_id: string, receipt_id: string}} */ receipt) =>
   `#/receipt/${receipt.command_id}/${receipt.receipt_id}`;
+
+export const planLink = (/** @type {string} */ planId) => `#/plan/${planId}`;
+
+/** @type {(key: string, value: string) => string} */
+export const runLink = (key, value) => `#/run?${new URLSearchParams({ label: `${key}=${value}` })}`;
+
+/** Without a `field`, the device's first few are plotted. @type {(deviceId: string, field?: string) => string} */
+export const historyLink = (deviceId, field) => `#/history/${pathOf(deviceId)}${field ? `?${new URLSearchParams({ field })}` : ""}`;

@@ -2,17 +2,22 @@
 
 import { Access } from "./access/page.js";
 import { me, signOut } from "./account.js";
+import { Alarms } from "./alarm-list/page.js";
 import { ContactBanner, LinkBanner } from "./banners.js";
 import { Device } from "./device/page.js";
 import { Evidence } from "./evidence/page.js";
 import { ReceiptPage } from "./evidence/receipt.js";
 import { facility, inboxCount, link, memberName, watchFacility } from "./facility.js";
+import { HistoryPage } from "./history/page.js";
 import { html } from "./html.js";
 import { Inbox } from "./inbox/page.js";
 import { member } from "./members.js";
 import { Notices } from "./notices.js";
 import { Overview } from "./overview/page.js";
+import { Plans } from "./plans/list.js";
+import { PlanPage } from "./plans/page.js";
 import { route } from "./route.js";
+import { RunPage, Runs } from "./runs/page.js";
 import { NotCertified } from "./sign-in.js";
 import { StopButton, StopReport, stopOnShortcut } from "./stop.js";
 import { capitalised, counted } from "./text.js";
@@ -25,11 +30,17 @@ const PAGES = new Map([
   ["overview", { Page: Overview, tab: "overview" }],
   ["device", { Page: Device, tab: "overview" }],
   ["inbox", { Page: Inbox, tab: "inbox" }],
+  ["alarms", { Page: Alarms, tab: "alarms" }],
+  ["plans", { Page: Plans, tab: "plans" }],
+  ["plan", { Page: PlanPage, tab: "plans" }],
+  ["runs", { Page: Runs, tab: "runs" }],
+  ["run", { Page: RunPage, tab: "runs" }],
+  ["history", { Page: HistoryPage, tab: "history" }],
   ["evidence", { Page: Evidence, tab: "evidence" }],
   ["receipt", { Page: ReceiptPage, tab: "evidence" }],
   ["access", { Page: Access, tab: "access" }],
 ]);
-const TABS = ["overview", "inbox", "evidence", "access"];
+const TABS = ["overview", "inbox", "alarms", "plans", "runs", "history", "evidence", "access"];
 
 /** @type {Record<import("./facility.js").LinkState["state"], [import("./widgets.js").Tone, string]>} */
 const LINK_STATES = {

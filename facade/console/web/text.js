@@ -55,15 +55,23 @@ export function duration(ms) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
 }
 
+/** The browser's time zone at that time, such as `UTC+5:30`. @param {string | number} time */
+export function zone(time) {
+  const minutes = -new Date(time).getTimezoneOffset();
+  const [hours, rest] = [Math.floor(Math.abs(minutes) / 60), Math.abs(minutes) % 60];
+  return minutes ? `UTC${minutes < 0 ? "-" : "+"}${hours}${rest ? `:${rest}` : ""}` : "UTC";
+}
+
+/** With its day and its zone. This locale writes dates as ISO 8601 does. @param {string | number} time */
+export const dated = (time) => `${new Date(time).toLocaleString("sv")} ${zone(time)}`;
+
 /**
- * In the browser's time zone, with the day unless it is today.
+ * In the browser's time zone, with the day and the zone unless it is today.
  * @param {string | number} time
  */
 export function clock(time) {
   const [date, today] = [new Date(time), new Date()];
-  // This locale writes dates as ISO 8601 does.
-  const [day, hour] = [date.toLocaleDateString("sv"), date.toLocaleTimeString("sv")];
-  return date.toDateString() === today.toDateString() ? hour : `${day} ${hour}`;
+  return date.toDateString() === today.toDateString() ? date.toLocaleTimeString("sv") : dated(time);
 }
 
 export const tagged = (/** @type {OperatorNote} */ tag) =>

@@ -53,7 +53,7 @@ export const Dismiss = ({ onClick }) => html`
   </button>`;
 
 /** The API's messages put names between backticks. */
-const withCode = (text = "") => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
+export const withCode = (text = "") => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 
 /** @param {{error: WireError}} props */
 export const Explanation = ({ error }) => html`

@@ -1,5 +1,7 @@
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
+import { announce } from "../notices.js";
+import { listed } from "../text.js";
 
 const EVERY_MS = 5000;
 
@@ -8,11 +10,17 @@ const EVERY_MS = 5000;
  * @param {"leases" | "grants" | "tokens"} name
  */
 export function useList(name) {
-  const { answer, error, reload } = useAnswer(() => call(`x-fabric.${name}.list`), [], EVERY_MS);
+  const asked = useAnswer(() => call(`x-fabric.${name}.list`), [], EVERY_MS);
+  const { answer, reload } = asked;
   return {
     entries: /** @type {Record<string, any[]> | undefined} */ (answer)?.[name],
-    error,
+    asked,
     /** @type {(verb: string, params: Fields) => Promise<any>} */
     change: (verb, params) => call(/** @type {Method} */ (`x-fabric.${name}.${verb}`), params).finally(reload),
   };
+}
+
+/** @type {(change: string, benches: string[]) => void} */
+export function tellOfPending(change, benches) {
+  if (benches.length) announce("warn", `When ${change}, ${listed(benches)} could not be told. Work there may have gone on.`);
 }

@@ -7,7 +7,7 @@ import { useFacility } from "../facility.js";
 import { Freshness } from "../freshness.js";
 import { html } from "../html.js";
 import { Stops } from "../reset.js";
-import { evidenceLink } from "../route.js";
+import { evidenceLink, historyLink } from "../route.js";
 import { pathOf } from "../text.js";
 import { circumstancesOf } from "../view.js";
 import { Card, ModeTag, Notice, Problem, Unloaded } from "../widgets.js";
@@ -56,6 +56,7 @@ export function Device({ rest }) {
       <h1>${rest}</h1>
       <${ModeTag} mode=${device.mode} />
       <span class="tag">risk ${device.safety.risk_class}</span>
+      <a href=${historyLink(device_id)}>History</a>
       <p class="aside"><strong>${device.display_name}.</strong> ${device.profile.summary}</p>
     </div>
     ${alarms.map(({ tone, detail, kind }) => html`

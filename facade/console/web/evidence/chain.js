@@ -2,10 +2,11 @@
 
 import { me } from "../account.js";
 import { call, callVerbatim, failure } from "../api.js";
+import { MAX_FILE_BYTES, download } from "../download.js";
 import { useFacility } from "../facility.js";
 import { Choices, Field, Form } from "../forms.js";
 import { html } from "../html.js";
-import { counted, listed } from "../text.js";
+import { clock, counted, listed } from "../text.js";
 import { useState } from "../vendor/hooks.js";
 import { Card, Notice } from "../widgets.js";
 
@@ -13,7 +14,6 @@ import { Card, Notice } from "../widgets.js";
 
 /** The member gives up on verifying after 45 s. */
 const PATIENCE = { patienceMs: 70_000 };
-const MAX_EXPORT_BYTES = 256 * 1024 * 1024;
 
 /** @type {(device_id: string | null) => Promise<Content>} */
 async function verify(device_id) {
@@ -26,18 +26,9 @@ async function verify(device_id) {
   const gaps = found?.gaps ?? [];
   return html`<${Notice} tone=${gaps.length ? "warn" : "good"}>
     ${gaps.length > 0 && html`<p><strong>This is not the whole record.</strong> ${gaps.join(". ")}.</p>`}
-    <p><strong>${counted(checked, "receipt")} verified</strong>, up to <code title=${head_digest}>${head_digest.slice(0, 23)}…</code></p>
+    <p><strong>${counted(checked, "receipt")} verified</strong> at ${clock(Date.now())}, up to <code title=${head_digest}>${head_digest.slice(0, 23)}…</code></p>
     <p class="aside">That is ${me().member}'s word about its own record. To trust no member, verify an export offline.</p>
   <//>`;
-}
-
-/** @type {(name: string, parts: Blob[]) => void} */
-function save(name, parts) {
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(parts, { type: "application/jsonl" }));
-  link.download = name;
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
 /**
@@ -47,7 +38,7 @@ function save(name, parts) {
 async function exportChain(device_id, name, onProgress) {
   const [lines, pending] = [/** @type {Blob[]} */ ([]), /** @type {Set<string>} */ (new Set())];
   let [since_receipt, count, bytes] = [/** @type {string | undefined} */ (undefined), 0, 0];
-  while (bytes <= MAX_EXPORT_BYTES) {
+  while (bytes <= MAX_FILE_BYTES) {
     /** @type {{result: Page, text: string}} */
     const { result: page, text } = await callVerbatim("mhs.evidence.export", { device_id, since_receipt, sign: true }, PATIENCE);
     lines.push(new Blob([text, "\n"]));
@@ -55,7 +46,7 @@ async function exportChain(device_id, name, onProgress) {
     [since_receipt, count, bytes] = [page.receipts.at(-1)?.receipt_id, count + page.receipts.length, bytes + text.length];
     onProgress(count);
     if (page["x-fabric"].more) continue;
-    save(name, lines);
+    download(name, "application/jsonl", lines);
     return html`<${Notice} tone=${pending.size ? "warn" : "good"}>
       <p><strong>${counted(count, "receipt")} exported.</strong> ${pending.size > 0 && `The newest of ${listed([...pending])} may be missing.`}</p>
       <p class="aside">Check it with <code>labfabric evidence verify ${name} --trust ca.pem</code></p>
@@ -85,7 +76,7 @@ export function Chain() {
   return html`
     <${Card} title="Verify and export">
       <${Form} label="A whole chain" onSend=${submit}>
-        <${Field} name="chain" label="Chain" hint="Always the whole chain, whatever the search."
+        <${Field} name="chain" label="Chain" hint="Always the whole chain, whatever the search." onChange=${() => setReport(null)}
           options=${[["", "The facility's"], ...benches.map(({ name }) => [name, `Bench ${name}'s`])]} />
         <${Choices} choices=${[{ value: "verify", label: "Verify" }, { value: "export", label: "Export" }]} />
         ${report}

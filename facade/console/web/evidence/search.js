@@ -6,6 +6,7 @@ import { quantity } from "../text.js";
 
 /** A page may be empty before the end. After this many, a person decides whether to go on. */
 const MAX_PAGES = 20;
+const MAX_DECISIONS = 200;
 
 /** `b1/psu` or a whole id. */
 export const deviceIdOf = (/** @type {string} */ name) => (name.includes("://") ? name : `mhs://${me().facility}/${name}`);
@@ -17,7 +18,7 @@ function instant(text) {
 }
 
 /** @param {string} text */
-function label(text) {
+export function labelOf(text) {
   const at = text.indexOf("=");
   if (at < 1) throw failure(`${quantity(text)} is not a label`, "Write it as key=value, such as run=42.");
   return { [text.slice(0, at)]: text.slice(at + 1) };
@@ -34,7 +35,7 @@ export function conditionsOf(query) {
     device_id: given("device", deviceIdOf),
     principal: given("principal"),
     statuses: given("status", (status) => [status]),
-    labels: given("label", label),
+    labels: given("label", labelOf),
     command_id: given("command"),
     capability_id: given("capability"),
     since: given("since", instant),
@@ -56,3 +57,7 @@ export async function search(conditions, count, cursor = null) {
   }
   return found;
 }
+
+/** Operators' approvals and denials, newest first. @param {Fields} conditions */
+export const decisions = async (conditions) =>
+  (await search({ ...conditions, capability_id: "x-cap.labfabric.approval_decided.v1" }, MAX_DECISIONS)).receipts;

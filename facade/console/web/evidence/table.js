@@ -1,38 +1,47 @@
 import { html } from "../html.js";
 import { receiptLink } from "../route.js";
-import { actionOf, inBrief, pathOf } from "../text.js";
-import { DeviceName, Status, Table, Time } from "../widgets.js";
+import { quantity } from "../text.js";
+import { DeviceName, Status, Table } from "../widgets.js";
+import { gistOf, interventionsIn } from "./gist.js";
+import { Dated } from "./values.js";
 
-const BRIEF_CHARS = 120;
-/** The cluster's own acts record many ids and digests. These members say what a person looks for. */
-const TELLING = ["approve", "decision", "summary", "id", "name", "role", "principal", "method", "reason"];
-
-/** @type {(device: Manifest | undefined, capabilityId: string, resource?: string | null) => Binding | undefined} */
-export const bindingOf = (device, capabilityId, resource) =>
-  device?.capabilities.find((it) => it.capability_id === capabilityId && it.resource === (resource ?? it.resource));
+const BRIEF_CHARS = 140;
 
 const abridged = (/** @type {string} */ text) => (text.length > BRIEF_CHARS ? `${text.slice(0, BRIEF_CHARS)}…` : text);
 
-/** @param {{receipts?: Receipt[], device?: Manifest}} props With `device`, they are all its own. */
-export function Receipts({ receipts, device }) {
+/** @param {{receipt: Receipt, device?: Manifest}} props */
+function What({ receipt, device }) {
+  const [{ title, subject, reason }, { fabric, resolution }] = [gistOf(receipt, device), receipt["x-vendor"]];
+  const remark = resolution
+    ? `It ${resolution.applied ? "took effect" : "did not take effect"}: ${quantity(resolution.reason)}`
+    : (receipt.error?.message ?? receipt.cancellation?.reason ?? reason);
+  return html`
+    <p>${title} <span class="aside">${abridged(subject)}</span></p>
+    ${remark && html`<p class="aside">${abridged(remark)}</p>`}
+    ${Object.entries(fabric.labels ?? {}).map(([key, value]) => html`<span class="tag label">${key}=${value}</span>`)}`;
+}
+
+/** An operator's finding is theirs, although its receipt names whoever sent the command. @param {{receipt: Receipt}} props */
+function Who({ receipt }) {
+  const [sender, { resolution }] = [receipt.principal?.id, receipt["x-vendor"]];
+  if (resolution) return html`<p>Resolved by ${resolution.by}</p><p class="aside">Sent by ${sender}</p>`;
+  return html`<p>${sender}</p>${interventionsIn(receipt).map(({ verb, by }) => html`<p class="aside">${verb} by ${by}</p>`)}`;
+}
+
+/** @param {{receipts?: Receipt[], device?: Manifest, empty?: string}} props With `device`, they are all its own. */
+export function Receipts({ receipts, device, empty = "No receipt was found." }) {
   const rows = receipts?.map((receipt) => {
-    const { input, labels = {} } = receipt["x-vendor"]?.fabric ?? {};
-    const schema = bindingOf(device, receipt.capability_id, receipt.resource_ids?.[0])?.input_schema;
-    const isOwnAct = pathOf(receipt.device_id) === "control";
-    const gist = isOwnAct ? Object.fromEntries(TELLING.map((name) => [name, input?.[name] ?? null])) : input;
+    const settledAt = receipt["x-vendor"].reconciles && receipt.ended_at;
     const cells = [
       html`<a class="name" href=${receiptLink(receipt)}>#${receipt.evidence?.seq}</a>`,
-      html`<${Time} at=${receipt.accepted_at} />`,
+      html`<${Dated} at=${settledAt || receipt.accepted_at} />`,
       html`<${Status} status=${receipt.status} />`,
       ...(device ? [] : [html`<${DeviceName} id=${receipt.device_id} />`]),
-      html`
-        <p>${actionOf(receipt.capability_id)} <span class="aside">${abridged(inBrief(gist, schema))}</span></p>
-        ${receipt.error && html`<p class="aside">${abridged(receipt.error.message)}</p>`}
-        ${Object.entries(labels).map(([key, value]) => html`<span class="tag label">${key}=${value}</span>`)}`,
-      receipt.principal?.id,
+      html`<div><${What} receipt=${receipt} device=${device} /></div>`,
+      html`<div><${Who} receipt=${receipt} /></div>`,
     ];
     return { key: receipt.receipt_id, cells };
   });
   const columns = ["Receipt", "Time", "Status", ...(device ? [] : ["Device"]), "What", "Who"];
-  return html`<${Table} columns=${columns} rows=${rows} empty="No receipt was found." />`;
+  return html`<div class="receipts"><${Table} columns=${columns} rows=${rows} empty=${empty} /></div>`;
 }

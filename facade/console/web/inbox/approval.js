@@ -1,10 +1,14 @@
 import { facilityTime, me } from "../account.js";
-import { call } from "../api.js";
+import { call, errorOf } from "../api.js";
+import { facility, refresh } from "../facility.js";
 import { Choices, Form, Reason } from "../forms.js";
 import { html } from "../html.js";
-import { actionOf, duration, pathOf, words } from "../text.js";
+import { announce } from "../notices.js";
+import { actionOf, duration, pathOf, unitSign, words } from "../text.js";
+import { useEffect, useRef } from "../vendor/hooks.js";
 import { DeviceName, Facts, ModeTag, Table, Time } from "../widgets.js";
 import { ExactInput } from "./input.js";
+import { tellOfFailure, tellOfOvertaking } from "./late.js";
 
 const CHOICES = [
   { value: "approve", label: "Approve", style: "primary" },
@@ -12,7 +16,7 @@ const CHOICES = [
 ];
 
 /** @type {Record<string, string>} */
-const STATES = { approved: "Approved", denied: "Denied", pending: "Approved, and waiting for a second operator" };
+const STATES = { approved: "You approved", denied: "You denied", pending: "You gave the first of two approvals" };
 
 const PLAN_RUN = "cap.internal.composition_run.v1";
 
@@ -24,7 +28,7 @@ const PLAN_RUN = "cap.internal.composition_run.v1";
 /** @param {Spread} spread */
 function spanned({ min, max, others = [], unit = "" }) {
   const numbers = min === undefined ? [] : [min === max ? `${min}` : `${min} to ${max}`];
-  return `${[...numbers, ...others].join(" or ")} ${unit}`.trim();
+  return `${[...numbers, ...others].join(" or ")} ${unitSign(unit)}`.trim();
 }
 
 /** Every gated step of a plan, with all values that it can send. @param {{steps: GatedStep[]}} props */
@@ -42,8 +46,8 @@ function GatedSteps({ steps }) {
   return html`<${Table} columns=${["Step", "Action", "At most", "Values"]} rows=${rows} empty="" />`;
 }
 
-/** @param {{approval: Approval, onDone: import("./page.js").OnDone}} props */
-export function ApprovalItem({ approval, onDone }) {
+/** @param {{approval: Approval}} props */
+export function ApprovalItem({ approval }) {
   const { approval_id } = approval;
   const plan = approval.capability_id === PLAN_RUN && /** @type {{name: string, composition_digest: string, steps: GatedStep[]}} */ (approval.input);
   const title = plan ? `Run the plan ${plan.name}` : `${actionOf(approval.capability_id)} on ${pathOf(approval.device_id)}`;
@@ -51,14 +55,26 @@ export function ApprovalItem({ approval, onDone }) {
   const obstacle =
     approval.principal === me().id ? "Nobody approves their own request." : given.includes(me().id) && "You have approved it. A second operator must too.";
 
+  const isWriting = useRef(false);
+  useEffect(() => () => {
+    const isClosed = !facility.value?.approvals.some((it) => it.approval_id === approval_id);
+    if (isWriting.current && isClosed) tellOfOvertaking(approval, title);
+  }, []);
+
   /** @param {import("../forms.js").Entries} entries */
   async function decide({ choice, reason }) {
-    const { state } = await call("x-fabric.approvals.decide", { approval_id, approve: choice === "approve", reason: reason || null });
-    await onDone(`${STATES[state]}: ${approval.summary}`);
+    isWriting.current = false;
+    try {
+      const { state } = await call("x-fabric.approvals.decide", { approval_id, approve: choice === "approve", reason: reason || null });
+      announce("good", `${STATES[state]}: ${title}.`);
+    } catch (thrown) {
+      if (!(await tellOfFailure(approval, title, choice === "deny", errorOf(thrown)))) throw thrown;
+    }
+    await refresh();
   }
 
   return html`
-    <article aria-label=${title}>
+    <article aria-label=${title} onInput=${() => (isWriting.current = true)}>
       <div>
         <h3>${title}</h3>
         ${plan ? html`<${GatedSteps} steps=${plan.steps} />` : html`<p>${approval.summary}</p>`}

@@ -3,16 +3,14 @@
 import { me } from "../account.js";
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
-import { refresh, unsettledIn, useFacility, waitsForPerson } from "../facility.js";
+import { blindSpots, unsettledIn, useFacility, waitsForPerson } from "../facility.js";
+import { BlindSpots } from "../freshness.js";
 import { html } from "../html.js";
-import { listed } from "../text.js";
-import { useLayoutEffect, useRef, useState } from "../vendor/hooks.js";
+import { useLayoutEffect, useState } from "../vendor/hooks.js";
 import { Card, Notice, Problem } from "../widgets.js";
 import { ApprovalItem } from "./approval.js";
 import { OutcomeItem } from "./outcome.js";
-import { PlanItem } from "./plan.js";
-
-/** @typedef {(news: string) => Promise<void>} OnDone */
+import { AnsweredPlan, PlanItem } from "./plan.js";
 
 const OUTCOMES_EVERY_MS = 10_000;
 /** When the list changes, another request may slide under a finger that is on its way down. */
@@ -34,39 +32,33 @@ function useShifting(/** @type {string[]} */ keys) {
 
 export function Inbox() {
   const view = useFacility();
-  const [news, setNews] = useState("");
-  const report = useRef(/** @type {HTMLElement | null} */ (null));
-  const unsettled = unsettledIn(view);
+  const [answered, setAnswered] = useState(/** @type {string[]} */ ([]));
+  const waiting = view.plans.filter(waitsForPerson).reverse();
+  // A plan's unknown outcome is settled by answering the plan, so it has no card of its own.
+  const unsettled = unsettledIn(view).filter((id) => !waiting.some((plan) => plan.question?.command_id === id));
   const list = async () => (unsettled.length ? (await call("x-fabric.commands.list")).commands : []);
-  /** @type {{answer?: Receipt[], error?: WireError}} */
-  const { answer: receipts = [], error } = useAnswer(list, [unsettled.join()], OUTCOMES_EVERY_MS);
+  const { answer: receipts = [], error } = useAnswer(list, [], OUTCOMES_EVERY_MS, [unsettled.join()]);
 
   const approvals = [...view.approvals].sort((a, b) => a.requested_at.localeCompare(b.requested_at));
   const outcomes = receipts.filter((receipt) => unsettled.includes(receipt.command_id));
-  const plans = view.plans.filter(waitsForPerson).reverse();
+  const followed = view.plans.filter((plan) => answered.includes(plan.plan_id) && !waitsForPerson(plan));
   const planKey = (/** @type {Plan} */ plan) => `${plan.plan_id} ${plan.question?.number} ${plan.tasks?.map((it) => it.number)}`;
-  const isShifting = useShifting([...approvals.map((it) => it.approval_id), ...outcomes.map((it) => it.receipt_id), ...plans.map(planKey)]);
-  const away = view.cluster.benches.filter((bench) => bench.devices.some((id) => !view.safety.has(id)));
-
-  /** @type {OnDone} */
-  async function onDone(text) {
-    await refresh();
-    setNews(text);
-    report.current?.focus();
-  }
+  const isShifting = useShifting([...approvals.map((it) => it.approval_id), ...outcomes.map((it) => it.receipt_id), ...waiting.map(planKey)]);
+  const none = (/** @type {string} */ text) => (view.inboxError ? "Not known." : text);
+  const noOutcome = blindSpots(view).length ? "Not known: some devices cannot be seen from here." : "None is open.";
 
   return html`
     <h1>Inbox</h1>
     ${!me().isOperator && html`<${Notice} tone="note">Only an operator approves and resolves. You see your own requests and plans.<//>`}
+    <${BlindSpots} />
     <${Problem} error=${view.inboxError ?? error} />
     <div class="trays ${isShifting ? "shifting" : ""}">
-      <div ref=${report} tabindex="-1" class="news">${news && html`<${Notice} tone="good">${news}<//>`}</div>
-      <${Tray} title="Approvals" empty="No request waits."
-        items=${approvals.map((it) => html`<${ApprovalItem} key=${it.approval_id} approval=${it} onDone=${onDone} />`)} />
-      <${Tray} title="Unknown outcomes" empty=${unsettled.length ? "Loading…" : "None is open."}
-        items=${outcomes.map((it) => html`<${OutcomeItem} key=${it.receipt_id} receipt=${it} onDone=${onDone} />`)} />
-      <${Tray} title="Plans" empty="No plan waits for a person."
-        items=${plans.map((it) => html`<${PlanItem} key=${planKey(it)} plan=${it} onDone=${onDone} />`)} />
-    </div>
-    ${away.length > 0 && html`<${Notice} tone="warn">Unknown outcomes of ${listed(away.map((bench) => bench.name))} cannot be listed: no answer comes from there.<//>`}`;
+      <${Tray} title="Approvals" empty=${none("No request waits.")}
+        items=${approvals.map((it) => html`<${ApprovalItem} key=${it.approval_id} approval=${it} />`)} />
+      <${Tray} title="Unknown outcomes" empty=${unsettled.length ? "Loading…" : noOutcome}
+        items=${outcomes.map((it) => html`<${OutcomeItem} key=${it.receipt_id} receipt=${it} />`)} />
+      <${Tray} title="Plans" empty=${none("No plan waits for a person.")}
+        items=${waiting.map((it) => html`<${PlanItem} key=${it.plan_id} listed=${it} onAnswer=${() => setAnswered((ids) => [...ids, it.plan_id])} />`)} />
+      ${followed.length > 0 && html`<${Card} title="Plans that you answered">${followed.map((it) => html`<${AnsweredPlan} key=${it.plan_id} plan=${it} />`)}<//>`}
+    </div>`;
 }

@@ -2,7 +2,7 @@
 
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
-import { bindingOf } from "../evidence/table.js";
+import { bindingOf } from "../evidence/values.js";
 import { refresh, useFacility } from "../facility.js";
 import { Confirm } from "../forms.js";
 import { html } from "../html.js";
