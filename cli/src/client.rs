@@ -126,13 +126,15 @@ pub enum Command {
     Bench(Verbs<access::Bench>),
     /// Show the facility's settings, or replace them with a file's
     Settings(access::Settings),
+    /// Replace the key with which members issue certificates
+    Ca(Verbs<access::Ca>),
     /// Correct the facility's time
     Time(Verbs<access::Time>),
     /// Sign and pin an organisation's own classes, events and data
     Extensions(Verbs<extensions::Extensions>),
     /// Make a key that signs adapters, extension profiles and registry records
     Keygen(keys::Keygen),
-    /// Save all that `restore` needs, secrets included
+    /// Save all that `restore` needs, encrypted to the root key
     Backup(backup::Backup),
     /// Serve the facility to an agent host, as MCP on stdin and stdout
     Mcp(bridge::Mcp),
@@ -193,6 +195,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Overrides(it) => verbs!(it),
         Command::Member(it) => verbs!(it),
         Command::Bench(it) => verbs!(it),
+        Command::Ca(it) => verbs!(it),
         Command::Time(it) => verbs!(it),
         Command::Settings(it) => (it.connection.json, it.run().await),
         Command::Extensions(it) => (it.connection.json, it.verb.run(&it.connection).await),

@@ -7,8 +7,8 @@ use anyhow::ensure;
 use fabric_config::{ControlConfig, Discovery, Mdns, check_host_port};
 use fabric_schemas::{Name, SAFETY_NOTICE};
 use fabric_up::founding::{
-    self, AGENT_TOKEN, CA_FILE, CONTROL_FILE, DATA, OPERATOR_TOKEN, SECOND_OPERATOR_TOKEN,
-    VIEWER_TOKEN,
+    self, AGENT_TOKEN, CA_FILE, CONTROL_FILE, DATA, OPERATOR_TOKEN, ROOT_KEY,
+    SECOND_OPERATOR_TOKEN, VIEWER_TOKEN,
 };
 use fabric_up::{Folder, Readers};
 
@@ -49,8 +49,8 @@ fn advertised(text: &str) -> anyhow::Result<(String, SocketAddr)> {
 }
 
 impl FirstMember {
-    /// Claims its folder, and writes its configuration.
-    pub fn prepare(&self) -> anyhow::Result<Folder> {
+    /// Claims its folder, and writes its configuration. `to_come` are other files that it must lack.
+    pub fn prepare(&self, to_come: &[&str]) -> anyhow::Result<Folder> {
         let api: SocketAddr = ControlConfig::DEFAULT_API.parse()?;
         let (advertise, link, mdns) = match self.advertise.clone() {
             Some((advertise, link)) => (Some(advertise), link, Mdns::All),
@@ -62,7 +62,7 @@ impl FirstMember {
             api.port()
         );
         let folder = Folder::claim(&self.dir)?;
-        founding::begin(&folder, DATA, &[CONTROL_FILE])?;
+        founding::begin(&folder, DATA, &[&[CONTROL_FILE], to_come].concat())?;
         let discovery = Discovery {
             mdns,
             seeds: Vec::new(),
@@ -74,7 +74,7 @@ impl FirstMember {
 }
 
 pub fn run(options: Options) -> anyhow::Result<()> {
-    let folder = options.first.prepare()?;
+    let folder = options.first.prepare(&[ROOT_KEY])?;
     founding::found(&folder, DATA, &options.facility, &options.first.name)?;
 
     let start = shell::command(&["control", "--config", &folder.at(CONTROL_FILE)]);
@@ -90,8 +90,9 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         "Created the facility mhs://{facility} in {dir}:
 
   {CONTROL_FILE:16}the configuration of {member}, its first control member
-  {DATA:16}that member's data, with the certificate authority's key: keep it secret
+  {DATA:16}that member's data, with the key that issues certificates: keep it secret
   {CA_FILE:16}the authority's certificate, which verifies the evidence
+  {ROOT_KEY:16}replaces that key, and alone opens backups: MOVE IT off this machine, and keep two copies
   {OPERATOR_TOKEN:16}may do everything
   {SECOND_OPERATOR_TOKEN}
                   the same, as another person: give it to a colleague, and keep no copy

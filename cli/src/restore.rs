@@ -5,8 +5,9 @@ use std::io::BufReader;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use fabric_trust::RootKey;
 use fabric_up::Readers;
-use fabric_up::founding::{self, CA_FILE, CONTROL_FILE, DATA, DRAFT, OPERATOR_TOKEN};
+use fabric_up::founding::{self, CA_FILE, CONTROL_FILE, DATA, DRAFT, OPERATOR_TOKEN, ROOT_KEY};
 
 use crate::init::FirstMember;
 use crate::shell;
@@ -16,20 +17,30 @@ pub struct Options {
     /// A file from `labfabric backup`. Of several, the newest is restored, and the others add their receipts and lockouts
     #[arg(long, value_name = "FILE", required = true)]
     from: Vec<PathBuf>,
+    /// The facility's root.key. Only a backup from before the members gave that key up needs none
+    #[arg(long, value_name = "FILE")]
+    root_key: Option<PathBuf>,
     #[command(flatten)]
     first: FirstMember,
 }
 
-pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
+pub fn run(options: Options) -> anyhow::Result<()> {
+    let Options {
+        from,
+        root_key,
+        first,
+    } = options;
+    let root = root_key.as_deref().map(RootKey::read).transpose()?;
     let mut backups = Vec::new();
     for path in &from {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         backups.push(BufReader::new(file));
     }
-    let folder = first.prepare()?;
+    let folder = first.prepare(if root.is_none() { &[ROOT_KEY] } else { &[] })?;
     let restored = fabric_control::restore(
         folder.at(DRAFT).as_ref(),
         backups,
+        root.as_ref(),
         &first.name,
         founding::operator(),
     );
@@ -42,6 +53,13 @@ pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
         &format!("{}\n", restored.token),
         Readers::Owner,
     )?;
+    if let Some(text) = &restored.root_key {
+        folder.write(ROOT_KEY, text, Readers::Owner)?;
+        shell::say(format_args!(
+            "The backup held the root key, which is now in {}. Move it off this machine: it alone opens later backups.\n",
+            folder.at(ROOT_KEY)
+        ));
+    }
     folder.rename(DRAFT, DATA)?;
 
     if let Some(gaps) = restored.contents.gaps() {

@@ -50,8 +50,9 @@ pub enum ControlError {
     #[error("the backup cannot be used: {0}")]
     Backup(StoreError),
     #[error(
-        "this member no longer belongs to the facility: {0}. Its data folder holds the CA's key, \
-         so destroy it. To use this machine again, join it from an empty folder"
+        "this member no longer belongs to the facility: {0}. Its data folder holds an issuing key, \
+         so destroy it. To use this machine again, join it from an empty folder, with a token from \
+         `labfabric join-token control NAME`"
     )]
     Dismissed(String),
     #[error("raft cannot start: {0}")]

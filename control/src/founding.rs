@@ -14,7 +14,7 @@ use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
-use fabric_trust::{Authority, Identity};
+use fabric_trust::{Identity, RootKey};
 use openraft::EntryPayload;
 
 use crate::ControlError;
@@ -29,6 +29,8 @@ pub struct Founding {
 
 pub struct Founded {
     pub ca_pem: String,
+    /// The text of `root.key`. The data folder has no copy.
+    pub root_key: String,
     /// Each principal's bearer token. Only its hash is kept, so it cannot be shown again.
     pub tokens: Vec<(Principal, String)>,
 }
@@ -37,7 +39,8 @@ pub struct Founded {
 pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError> {
     let store = empty_store(data_dir, &founding.member)?;
     let now = Timestamp::now();
-    let authority = Authority::create(&founding.facility, now)?;
+    let (root, authority) = RootKey::create(&founding.facility, now)?;
+    let root_key = root.to_text()?;
     let identity = authority.enrol(Role::Control, &founding.member, now)?;
     let (endpoint, key) = (
         identity.endpoint_id(),
@@ -84,7 +87,11 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
     authority.save(data_dir)?;
     identity.save(data_dir)?;
     let ca_pem = authority.ca_pem().to_owned();
-    Ok(Founded { ca_pem, tokens })
+    Ok(Founded {
+        ca_pem,
+        root_key,
+        tokens,
+    })
 }
 
 pub(crate) fn empty_store(data_dir: &Path, member: &Name) -> Result<Store, ControlError> {

@@ -7,6 +7,7 @@
 mod cluster;
 mod error;
 mod founding;
+mod keys;
 mod member;
 mod peer;
 mod raft;
@@ -19,6 +20,6 @@ mod tests;
 
 pub use error::ControlError;
 pub use founding::{Founded, Founding, init};
-pub use restoring::{Restored, back_up, check_backup, restore};
+pub use restoring::{Restored, back_up, restore};
 pub use start::{check, run};
-pub use store::backup::Contents;
+pub use store::backup::{Contents, Summary};

@@ -34,6 +34,7 @@ mod quotas;
 mod receivers;
 mod recorder;
 mod repair;
+mod rotation;
 mod router;
 mod scrub;
 mod search;
@@ -56,7 +57,7 @@ use fabric_control_methods::orders::Orders;
 use fabric_control_methods::plans::{Decisions, Plans};
 use fabric_control_methods::runtime::Runtime;
 use fabric_control_methods::sessions::Sessions;
-use fabric_trust::{Authority, Identity};
+use fabric_trust::Identity;
 use tokio_util::sync::CancellationToken;
 
 use self::access::Rights;
@@ -82,6 +83,7 @@ use self::plans::{PlanLeader, Preflights};
 use self::quotas::Quotas;
 use self::receivers::Receivers;
 use self::repair::Repair;
+use self::rotation::Rotations;
 use self::router::Router;
 use self::scrub::{FileScrub, keep_scrubbing_databases};
 use self::search::{Searches, Tables};
@@ -92,6 +94,7 @@ use self::transfers::Transfers;
 use self::versions::report_own_version;
 use self::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
+use crate::keys::Keys;
 use crate::search::Search;
 use crate::store::{FileChecks, FileStore, LogStore, StoreError};
 
@@ -117,8 +120,7 @@ pub enum Departure {
 impl Member {
     #[allow(clippy::too_many_arguments, reason = "this is where the parts meet")]
     pub fn start(
-        identity: Identity,
-        authority: &Authority,
+        keys: &Arc<Keys>,
         cluster: Cluster,
         log: LogStore,
         file_store: &FileStore,
@@ -127,12 +129,14 @@ impl Member {
         shutdown: CancellationToken,
     ) -> Result<Self, StoreError> {
         let cluster = &Arc::new(cluster);
+        let identity = keys.identity.clone();
         let tasks = Tasks::new(shutdown);
         let benches = &Benches::start(cluster.clone(), log.clone(), tasks.clone())?;
         let notices = &Arc::new(Notices::resume(cluster, file_store));
         let checks = FileChecks::new(&cluster.record, file_store, identity.ca_pem());
         let transfers = &Transfers::new(cluster, file_store, &checks);
-        let admissions = &Admissions::new(cluster, authority);
+        let admissions = &Admissions::new(cluster, keys);
+        let rotations = &Rotations::new(cluster, benches, keys);
         let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, file_store));
         let collector = &Collector::new(cluster, benches, notices);
         let keeper = Keeper::new(
@@ -185,6 +189,7 @@ impl Member {
             quotas: Quotas::new(cluster),
             receivers: Receivers::new(cluster),
             rights: Rights::new(cluster, orders, withdrawals),
+            rotations: rotations.clone(),
             tables: Tables::new(&searches, histories),
             searches,
             sessions: Sessions::new(runtime),
@@ -195,9 +200,7 @@ impl Member {
             benches: benches.clone(),
             router: router.clone(),
             notices: notices.clone(),
-            backups: Backups::new(
-                cluster, collector, artifacts, histories, authority, file_store,
-            ),
+            backups: Backups::new(cluster, collector, artifacts, histories, keys, file_store),
             handlers,
         });
         let service = Arc::new(LinkService {
@@ -205,6 +208,7 @@ impl Member {
             tasks: tasks.clone(),
             benches: benches.clone(),
             admissions: admissions.clone(),
+            rotations: rotations.clone(),
             chains: Chains::new(cluster, benches, collector, identity.ca()),
             transfers: transfers.clone(),
             withdrawals: withdrawals.clone(),
@@ -235,13 +239,12 @@ impl Member {
         tasks.spawn(scrub.keep_scrubbing());
         let spares = Spares {
             cluster: cluster.clone(),
-            identity: identity.clone(),
-            authority: authority.clone(),
+            keys: keys.clone(),
             folder: file_store.folder().to_owned(),
         };
         tasks.spawn_to_end(spares.keep_fresh(tasks.clone()));
         tasks.spawn(report_own_version(cluster.clone(), identity.clone()));
-        tasks.spawn(admissions.clone().keep_certified(identity.clone()));
+        tasks.spawn(rotations.clone().keep_certified());
         tasks.spawn(notices.clone().keep_recording());
         tasks.spawn(notices.clone().keep_stored());
         tasks.spawn(keep_notifying(cluster.clone(), benches.clone()));
@@ -253,8 +256,7 @@ impl Member {
         tasks.spawn(Arc::new(PlanLeader::new(cluster, benches, cuts, api.clone())).run());
         let repair = Repair {
             cluster: cluster.clone(),
-            identity: identity.clone(),
-            authority: authority.clone(),
+            keys: keys.clone(),
             log,
             folder: file_store.folder().to_owned(),
         };

@@ -22,7 +22,10 @@ use crate::raft::{RaftCall, RaftReply};
 use crate::store::StoredFile;
 
 pub enum Request {
-    Raft { to: NodeId, call: RaftCall },
+    Raft {
+        to: NodeId,
+        call: RaftCall,
+    },
     Backfill(Head, Vec<Run>),
     Propose(Bytes),
     Confirm,
@@ -33,11 +36,21 @@ pub enum Request {
     Clock,
     Benches,
     Archives,
-    Files { after: Option<StoredFile> },
+    Files {
+        after: Option<StoredFile>,
+    },
     Read(StoredFile, u64),
     Fingerprints,
     Condition,
-    Readmit { key: PublicKey, cause: String },
+    Readmit {
+        key: PublicKey,
+        cause: String,
+    },
+    TakeKey {
+        certificate_pem: String,
+        key_pem: String,
+    },
+    Revoke(Timestamp),
 }
 
 pub enum Reply {
@@ -106,6 +119,8 @@ oneof!(Request => pb::Request, pb::request::Kind {
     Fingerprints,
     Condition,
     Readmit { key, cause } = pb::Readmit,
+    TakeKey { certificate_pem, key_pem } = pb::IssuingKey,
+    Revoke(before),
 });
 oneof!(Reply => pb::Reply, pb::reply::Kind {
     Done,

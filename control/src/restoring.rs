@@ -1,4 +1,4 @@
-//! Backups outside a running member: taking one from a data folder, checking one, restoring one.
+//! Backups outside a running member: taking one from a data folder, and restoring one.
 //! All of these block.
 
 mod merging;
@@ -18,14 +18,14 @@ use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
-use fabric_trust::Authority;
+use fabric_trust::{Authority, RootKey};
 use serde_json::json;
 
 use self::merging::Merger;
 use crate::ControlError;
 use crate::founding::{begin_log, empty_store};
 use crate::raft::{StampedProposal, encode_proposal};
-use crate::store::backup::{self, Contents};
+use crate::store::backup::{self, Ca, Contents, Summary};
 use crate::store::{Store, recovery, spare};
 
 const RESTORED: &str = "x-cap.labfabric.restored.v1";
@@ -33,6 +33,8 @@ const RESTORED: &str = "x-cap.labfabric.restored.v1";
 pub struct Restored {
     pub contents: Contents,
     pub ca_pem: String,
+    /// The text of `root.key`, if none was given and the backup held the key.
+    pub root_key: Option<String>,
     /// The operator's bearer token. Every other has been revoked.
     pub token: String,
     /// How many receipts the other backups added to the newest.
@@ -45,7 +47,7 @@ pub struct Restored {
 pub fn back_up(
     data_dir: &Path,
     send: impl FnMut(Vec<u8>) -> io::Result<()>,
-) -> Result<(), ControlError> {
+) -> Result<Summary, ControlError> {
     let authority = spare::load_key(data_dir, Authority::load)?
         .ok_or_else(|| ControlError::NotJoined(data_dir.to_owned()))?;
     let written = recovery::open_for_backup(data_dir).and_then(
@@ -63,16 +65,26 @@ pub fn back_up(
     written.map_err(ControlError::in_folder(data_dir))
 }
 
-pub fn check_backup(file: impl BufRead) -> Result<Contents, ControlError> {
-    backup::check(file).map_err(ControlError::Backup)
+/// The root key of the facility that a backup is of.
+fn root_of(ca: &Ca, given: Option<&RootKey>) -> Result<RootKey, ControlError> {
+    let problem = match (given, &ca.root_key_pem) {
+        (Some(given), _) if ca.is_of(given) => return Ok(given.clone()),
+        (None, Some(key_pem)) => return Ok(RootKey::from_pem(&ca.pem, key_pem)?),
+        (Some(_), _) => "the root key is another facility's",
+        (None, None) => "name the facility's root.key with --root-key",
+    };
+    Err(ControlError::Backup(io::Error::other(problem).into()))
 }
 
 /// Takes out the backup of the latest change.
-fn take_newest<F: BufRead + Seek>(files: &mut Vec<F>) -> Result<F, ControlError> {
+fn take_newest<F: BufRead + Seek>(
+    files: &mut Vec<F>,
+    root: Option<&RootKey>,
+) -> Result<F, ControlError> {
     let mut newest = (FacilityTime::from(Timestamp::default()), 0);
     if files.len() > 1 {
         for (place, file) in files.iter_mut().enumerate() {
-            let changed = backup::last_change(&mut *file).map_err(ControlError::Backup)?;
+            let changed = backup::last_change(&mut *file, root).map_err(ControlError::Backup)?;
             newest = newest.max((changed, place));
             file.rewind()
                 .map_err(|error| ControlError::Backup(error.into()))?;
@@ -84,17 +96,20 @@ fn take_newest<F: BufRead + Seek>(files: &mut Vec<F>) -> Result<F, ControlError>
         .ok_or_else(none)
 }
 
-/// Starts a new generation in an empty data folder, as a cluster of `member` alone. The newest
-/// backup gives the state. The others add their receipts, artifacts, lockouts and retirements.
+/// Starts a new generation in an empty data folder, as a cluster of `member` alone, under a new
+/// issuing key. The newest backup gives the state. The others add their receipts, artifacts, lockouts and retirements.
 pub fn restore(
     data_dir: &Path,
     mut files: Vec<impl BufRead + Seek>,
+    given_root: Option<&RootKey>,
     member: &Name,
     operator: Principal,
 ) -> Result<Restored, ControlError> {
     let store = empty_store(data_dir, member)?;
-    let file = take_newest(&mut files)?;
-    let (contents, authority) = backup::load_into(&store, file).map_err(ControlError::Backup)?;
+    let file = take_newest(&mut files, given_root)?;
+    let loaded = backup::load_into(&store, file, given_root);
+    let (contents, ca) = loaded.map_err(ControlError::Backup)?;
+    let root = root_of(&ca, given_root)?;
     let state = store.machine.views().borrow().state.clone();
     if state.benches.contains_key(member) {
         return Err(MhsError::new(
@@ -105,16 +120,18 @@ pub fn restore(
     }
     // If the time has been set back, the last restore may be dated later than the last change.
     // The generation must outrank it, but the facility's time must not return to that date.
-    let latest = state
-        .time
-        .max(state.facility()?.restored_at.unwrap_or_default());
+    let facility = state.facility()?;
+    let replaced_at = facility.restored_at.unwrap_or_default();
+    let latest = state.time.max(replaced_at).max(facility.revoked_before);
     let generation = Timestamp::now().max(latest.plus(Duration::from_millis(1)));
     // The lost cluster may have begun eras after the backup, and benches remember the latest.
     let now = FacilityTime {
         era: generation.as_ms().max(state.facility_time().era + 1),
         time: Timestamp::now().max(state.time),
     };
-    let authority = authority.in_generation(generation);
+    let authority = root
+        .new_issuing_key(generation)?
+        .revoking_before(generation);
     let identity = authority.enrol(Role::Control, member, now)?;
     let (key, token) = (identity.signing_key().verifying_key(), generate_token());
 
@@ -160,7 +177,7 @@ pub fn restore(
     let mut merger = Merger::new(&store, last, now);
     for file in files {
         merger
-            .merge(file, data_dir, &authority)
+            .merge(file, data_dir, &root)
             .map_err(ControlError::Backup)?;
     }
     let left_out = merger.left_out();
@@ -171,6 +188,7 @@ pub fn restore(
     Ok(Restored {
         contents,
         ca_pem,
+        root_key: given_root.is_none().then(|| root.to_text()).transpose()?,
         token,
         merged,
         left_out,

@@ -11,12 +11,13 @@ use fabric_link::{FacilityClock, Peers};
 use fabric_proto::Role;
 use fabric_schemas::backoff::Backoff;
 use fabric_server::{ServeOptions, ServedTls};
-use fabric_trust::{Authority, Identity, JoinToken};
+use fabric_trust::{Identity, JoinToken};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::ControlError;
 use crate::cluster::Cluster;
+use crate::keys::{Keys, load_authority};
 use crate::member::api_certificate::{keep_reloading, pair_of};
 use crate::member::{Departure, Member, MemberGauges};
 use crate::search::{Keeper, Search};
@@ -166,15 +167,13 @@ pub(crate) async fn start(
             fabric_link::join(folder, &token, &config.discovery, shutdown).await?
         }
     };
-    let authority = load_authority(folder)?;
-    if authority.fingerprint() != identity.ca().fingerprint() {
-        return Err(ControlError::LostIdentity(folder.clone()));
-    }
+    let keys = Arc::new(Keys::load(folder, identity.clone())?);
 
     let stored_time = store.machine.views().borrow().state.facility_time();
     let clock = FacilityClock::new(stored_time.max(identity.issued()));
-    let authority = authority.in_generation(identity.generation());
     let saving = identity.keep_saved(folder);
+    // It may have ended between saving a new issuing key and saving its certificate from that.
+    keys.renew(clock.read())?;
     let address = links.local_addr().map_err(|cause| ControlError::Listen {
         address: config.link_listen,
         cause,
@@ -192,8 +191,7 @@ pub(crate) async fn start(
     let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
     let search = Search::default();
     let member = Member::start(
-        identity,
-        &authority,
+        &keys,
         cluster,
         log,
         &file_store,
@@ -208,7 +206,6 @@ pub(crate) async fn start(
     member.tasks.spawn_to_end(fabric_link::serve_member(
         links,
         peers,
-        authority,
         member.service.clone(),
     ));
     tracing::info!(member = %member.cluster.name, links = %address, "the control member has started");
@@ -237,11 +234,6 @@ impl Enrolment {
             (None, None) => Err(ControlError::NotJoined(folder.clone())),
         }
     }
-}
-
-fn load_authority(folder: &Path) -> Result<Authority, ControlError> {
-    let authority = spare::load_key(folder, Authority::load)?;
-    authority.ok_or_else(|| ControlError::LostIdentity(folder.to_owned()))
 }
 
 async fn listen(address: SocketAddr) -> Result<TcpListener, ControlError> {

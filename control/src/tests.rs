@@ -181,6 +181,7 @@ async fn the_backup_of_a_crashed_member_has_the_evidence_that_only_its_log_kept(
     let restored = crate::restore(
         &restored,
         vec![std::io::Cursor::new(backup)],
+        Some(&lab.root_key()),
         &name("c1"),
         by,
     )

@@ -8,7 +8,7 @@ use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{BundleSignature, Head, Proof, ProofKind, Signature, certified_key};
+use super::{BundleSignature, Certified, Head, Proof, ProofKind, Signature, certified_key};
 
 const VERSION: u32 = 1;
 
@@ -96,7 +96,7 @@ impl Checkpoint {
                 MhsError::new(Code::VersionUnsupported, message).remedy("Use a newer labfabric.")
             );
         }
-        let (name, _, key) = certified_key(&signed.certificate, ca_pem)?;
+        let Certified { name, key, .. } = certified_key(&signed.certificate, ca_pem)?;
         if !signed.signature.verifies(&key, &Digest::of_json(statement)) {
             let message = format!("this is not a checkpoint that {name} signed");
             return Err(MhsError::new(Code::SignatureInvalid, message));

@@ -5,6 +5,7 @@
 mod certificate;
 mod pages;
 mod proofs;
+mod revoked;
 mod seals;
 mod signer;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod witness;
 
 use std::collections::{BTreeMap, HashSet};
 
+use fabric_schemas::Timestamp;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, ReceiptId, json, published};
@@ -20,10 +22,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::certificate::{BENCH_ROLE, CONTROL_ROLE, certified_key};
+pub use self::certificate::{BENCH_ROLE, CONTROL_ROLE, Certified, Issuance};
+pub use self::certificate::{certified_key, is_issuer_under};
 pub use self::pages::{MAX_PAGE_TEXT_BYTES, read_pages};
 use self::proofs::Proofs;
 pub use self::proofs::{Proof, ProofKind, Stamps};
+use self::revoked::Revocations;
 use self::seals::{BenchHeads, PageSeals};
 pub use self::signer::End;
 pub use self::witness::Witness;
@@ -48,6 +52,9 @@ pub struct Verified {
     pub unsealed: u64,
     /// Who signed the last page's head, and with it everything before.
     pub signed_by: Option<Name>,
+    /// Of that signature, with the latest revocation that the verification has met.
+    #[serde(skip)]
+    pub issuance: Issuance,
     pub end: End,
     /// The pages are sound, but are not known to be the whole chain.
     pub partial: bool,
@@ -104,6 +111,7 @@ pub struct Verifier {
     witnesses: usize,
     bench_heads: BenchHeads,
     proofs: Proofs,
+    revocations: Revocations,
     so_far: Result<Option<Verified>, MhsError>,
 }
 
@@ -116,6 +124,7 @@ impl Verifier {
             witnesses: 0,
             bench_heads: BenchHeads::new(),
             proofs: Proofs::default(),
+            revocations: Revocations::default(),
             so_far: Ok(None),
         })
     }
@@ -128,10 +137,18 @@ impl Verifier {
         })
     }
 
+    /// Takes issuing keys of an earlier date as revoked, even if no page or witness says so.
+    pub fn revoke_before(&mut self, date: Timestamp) {
+        self.revocations.revoke_before(date);
+    }
+
     /// Also demands that the pages still to come contain `witness`.
     pub fn witness(&mut self, witness: Witness) {
         if let Some(proof) = witness.proof() {
             self.proofs.add(proof);
+        }
+        if let Some((issuance, through)) = witness.signed() {
+            self.revocations.vouch(issuance, through);
         }
         self.unmet.push(witness);
         self.witnesses += 1;
@@ -159,9 +176,19 @@ impl Verifier {
             let message = format!("the export lacks receipts 1 to {}", verified.start.seq);
             return Err(truncated(message, 1));
         }
+        let revoked_before = self.revocations.revoked_before();
         if let Some(witness) = self.unmet.first() {
-            return Err(witness.why_unmet(&verified));
+            let error = witness.why_unmet(&verified);
+            return Err(match witness.signed() {
+                Some((issuance, _)) if issuance.generation < revoked_before => error.remedy(
+                    "The witness is signed under a key that has been revoked. \
+                     Believe it only if you have had it since before that key could be stolen.",
+                ),
+                _ => error,
+            });
         }
+        self.revocations.check()?;
+        verified.issuance.revoked_before = revoked_before;
         (verified.proven, verified.stamps) = self.proofs.finish()?;
         verified.gaps = verified.find_gaps();
         verified.partial = !verified.gaps.is_empty();
@@ -200,8 +227,16 @@ impl Verifier {
             witness::remove_matched(&mut self.unmet, &entry, bench_digest)?;
         }
         check_totals(page, verified.head)?;
-        seals.finish(&self.ca_pem, &mut self.bench_heads)?;
-        (verified.signed_by, verified.end) = signer::check(page, &self.ca_pem)?;
+        for bench in seals.finish(&self.ca_pem, &mut self.bench_heads)? {
+            self.revocations.rely_on(&bench, verified.head.seq);
+        }
+        let (signer, end) = signer::check(page, &self.ca_pem)?;
+        if let Some(signer) = &signer {
+            self.revocations.rely_on(signer, verified.head.seq);
+            self.revocations.vouch(signer.issuance, verified.head.seq);
+        }
+        verified.issuance = signer.as_ref().map(|it| it.issuance).unwrap_or_default();
+        (verified.signed_by, verified.end) = (signer.map(|it| it.name), end);
         self.proofs.page(page, &self.ca_pem);
         verified.pages += 1;
         verified.receipts += page.receipts.len() as u64;
@@ -370,6 +405,7 @@ fn begin(page: &Bundle, start: Head) -> Verified {
         sealed: BTreeMap::new(),
         unsealed: 0,
         signed_by: None,
+        issuance: Issuance::default(),
         end: End::Unsigned,
         partial: false,
         gaps: Vec::new(),

@@ -50,6 +50,11 @@ pub trait Endpoint: Send + Sync + 'static {
     /// The facility's CA certificate, which evidence is verified against.
     fn ca_pem(&self) -> &str;
 
+    /// Issuing keys of an earlier date are known to be revoked.
+    fn revoked_before(&self) -> Timestamp {
+        Timestamp::default()
+    }
+
     /// The clock that sessions expire on. It never falls.
     fn now(&self) -> Timestamp;
 
@@ -96,10 +101,12 @@ pub trait Endpoint: Send + Sync + 'static {
 
     async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError>;
 
-    /// All that the facility needs to start again, secrets included. `by` is an operator.
+    /// All that the facility needs to start again, but for the root key. `by` is an operator.
+    /// The summary follows the file: see [`crate::rpc::BACKUP_SUMMARY_BYTES`].
     async fn backup(
         &self,
         _by: &Principal,
+        _with_summary: bool,
     ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
         let error = MhsError::new(
             Code::UnsupportedFeature,

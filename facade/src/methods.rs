@@ -250,6 +250,7 @@ methods! {
         "x-fabric.join_tokens.create"  cluster::CreateJoinToken      => CreatedJoinToken,  Operator Effect Optional Never;
         "x-fabric.members.remove"      cluster::RemoveMember         => RemovedMember,     Operator Effect Optional Never;
         "x-fabric.benches.retire"      cluster::RetireBench          => RetiredBench,      Operator Effect Optional Never;
+        "x-fabric.ca.rotate"           cluster::RotateCa             => RotatedCa,         Operator Effect Optional Replays;
         "x-fabric.settings.get"        cluster::GetSettings          => Settings,          Anyone   Query  Optional Harmless;
         "x-fabric.settings.set"        cluster::SetSettings          => Settings,          Operator Effect Optional Never;
         "x-fabric.time.set"            cluster::SetTime              => TimeSet,           Operator Effect Optional Never;

@@ -11,6 +11,9 @@ pub use self::decode::STOP_METHOD;
 use crate::limits::MAX_REQUEST_BYTES;
 
 pub const BACKUP_PATH: &str = "/x-fabric/v1/backup";
+/// Whoever takes a backup cannot read it. With `?summary=true` it is followed by this many bytes of
+/// JSON, padded with spaces, which say what it holds and give its digest.
+pub const BACKUP_SUMMARY_BYTES: usize = 1024;
 /// The HTTP header in which a relay says for how many milliseconds it has had a message.
 pub const WAITED_HEADER: &str = "labfabric-waited-ms";
 

@@ -19,7 +19,12 @@ const DAY: Duration = Duration::from_secs(86_400);
 const RENEWAL_SLACK: Duration = DAY;
 /// Time enough to get another certificate from an institution.
 const API_NOTICE: Duration = DAY.saturating_mul(30);
-const SECRETS: [&str; 3] = ["identity.key", "authority.json", "local.token"];
+const SECRETS: [&str; 4] = [
+    "identity.key",
+    "identity.json",
+    "authority.json",
+    "local.token",
+];
 
 pub fn check(process: &Process, now: Timestamp) -> Vec<Finding> {
     let role = process.role();

@@ -2,6 +2,7 @@
 
 mod alarms;
 mod approvals;
+mod ca;
 mod custody;
 mod grants;
 mod leases;
@@ -19,6 +20,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::alarms::{Alarms, show_alarm};
 pub use self::approvals::{Approvals, await_permit};
+pub use self::ca::Ca;
 pub use self::custody::{Arm, Lockout};
 pub use self::grants::Grants;
 pub use self::leases::Leases;

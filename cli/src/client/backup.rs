@@ -1,11 +1,11 @@
 //! `labfabric backup`.
 
-use std::io::{self, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::PathBuf;
 
 use fabric_config::ControlConfig;
-use fabric_control::{Contents, ControlError};
-use fabric_schemas::{Code, MhsError};
+use fabric_control::Summary;
+use fabric_schemas::{Code, Digest, Digester, MhsError};
 use tokio::task::block_in_place;
 
 use super::failure::{Exit, Outcome};
@@ -26,19 +26,30 @@ pub struct Backup {
     pub connection: Connection,
 }
 
-fn failed(error: ControlError) -> Failure {
+fn failed(error: impl ToString) -> Failure {
     MhsError::new(Code::Internal, error.to_string())
         .remedy("Nothing was saved.")
         .into()
 }
 
+fn digest_of(mut file: impl BufRead) -> io::Result<Digest> {
+    let mut digester = Digester::default();
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        digester.add(bytes);
+        let length = bytes.len();
+        file.consume(length);
+    }
+    Ok(digester.finish())
+}
+
 impl Backup {
     pub async fn run(&self) -> Outcome {
         let mut interrupts = Interrupts::listen()?;
-        let contents = tokio::select! {
-            contents = self.save() => contents?,
+        let summary = tokio::select! {
+            summary = self.save() => summary?,
             () = interrupts.next() => return Err(Failure::interrupted("interrupted", "Nothing was saved.")),
         };
+        let contents = summary.contents();
         if self.connection.json {
             output::json(&contents);
         } else {
@@ -48,8 +59,14 @@ impl Backup {
                 contents.endpoint_id,
                 self.out.display()
             ));
+            if summary.is_encrypted {
+                output::note("Only the facility's root.key opens it.");
+            }
+        }
+        if !summary.is_encrypted {
             output::note(
-                "It holds the key of the facility's CA. Keep it secret, and off the members' machines.",
+                "warning: it is NOT encrypted, and holds the root key, because the members still do. \
+                 Keep it secret. `labfabric ca rotate --take-from` ends that; see docs/keys.md",
             );
         }
         if let Some(gaps) = contents.gaps() {
@@ -58,20 +75,24 @@ impl Backup {
         Ok(Exit::Success)
     }
 
-    async fn save(&self) -> Result<Contents, Failure> {
+    async fn save(&self) -> Result<Summary, Failure> {
         let mut file = Staged::create_secret(&self.out)?;
-        if let Some(config) = &self.config {
+        let summary = if let Some(config) = &self.config {
             let folder = ControlConfig::load(config)?.data_dir;
             let write = |part: Vec<u8>| file.write(&part).map_err(io::Error::other);
-            block_in_place(|| fabric_control::back_up(&folder, write)).map_err(failed)?;
+            block_in_place(|| fabric_control::back_up(&folder, write)).map_err(failed)?
         } else {
             let mut backup = self.connection.client()?.backup().await?;
             while let Some(bytes) = backup.next_bytes().await? {
                 file.write(&bytes)?;
             }
-        }
+            backup.summary()?
+        };
         let written = BufReader::new(file.read_back()?);
-        let contents = block_in_place(|| fabric_control::check_backup(written)).map_err(failed)?;
+        if block_in_place(|| digest_of(written)).map_err(failed)? != summary.digest {
+            return Err(failed("the file does not read back as the member wrote it"));
+        }
+        let contents = summary.contents();
         if let Some(gaps) = contents
             .gaps()
             .filter(|_| contents.archived_missing > 0 && self.out.exists())
@@ -81,6 +102,6 @@ impl Backup {
                 .remedy(remedy)
                 .into());
         }
-        file.commit().map(|()| contents)
+        file.commit().map(|()| summary)
     }
 }

@@ -93,6 +93,9 @@ pub struct Verify {
     /// The root certificate of a time-stamping authority. Only its stamps count; may be repeated
     #[arg(long = "tsa-root", value_name = "FILE")]
     tsa_roots: Vec<PathBuf>,
+    /// The date that the latest `ca rotate` gave. A later checkpoint as --witness says the same
+    #[arg(long, value_name = "TIME")]
+    revoked_before: Option<fabric_schemas::Timestamp>,
     /// The ledger of a `labfabric run`, whose receipts the file must contain
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
@@ -115,6 +118,7 @@ impl Verify {
             let trusted = main.trust_authorities(&read_text(path)?);
             trusted.map_err(|error| Failure::of_argument(error).about(path.display()))?;
         }
+        main.revoke_before(self.revoked_before.unwrap_or_default());
         for path in &self.witnesses {
             main.witness(witness(path, &ca_pem)?);
         }

@@ -175,7 +175,8 @@ fn history_outlasts_a_crash_a_lost_bench_damage_and_a_restore() {
     });
 
     let mut restore = labfabric(&["restore", "--from", "facility.backup", "--dir", "new"]);
-    restore.args(["--advertise", "c1.lab.example:7401"]);
+    restore.args(["--advertise", "c1.lab.example:7401", "--root-key"]);
+    restore.arg(lab.dir.join("root.key"));
     run(restore.current_dir(lab.scratch.path())).success();
     let restored = parquet_files(&lab.scratch.path().join("new"));
     assert_eq!(restored.len(), sound.len());

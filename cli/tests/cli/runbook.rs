@@ -5,6 +5,7 @@ mod benches;
 mod clocks;
 mod damage;
 mod device_alarms;
+mod keys;
 mod member_alarms;
 mod members;
 mod years;
@@ -22,12 +23,14 @@ use crate::harness::{Finished, Lab, Running, eventually, free_ports, labfabric, 
 const RUNBOOK: &str = concat!(
     include_str!("../../../docs/runbook.md"),
     include_str!("../../../docs/runbook-alerts.md"),
+    include_str!("../../../docs/keys.md"),
 );
 const TESTS: &[&str] = &[
     include_str!("runbook.rs"),
     include_str!("runbook/backups.rs"),
     include_str!("runbook/benches.rs"),
     include_str!("runbook/damage.rs"),
+    include_str!("runbook/keys.rs"),
     include_str!("runbook/member_alarms.rs"),
     include_str!("runbook/clocks.rs"),
     include_str!("runbook/members.rs"),
@@ -79,6 +82,16 @@ impl Operator {
         fs::create_dir_all(&folder).unwrap();
         fs::copy(self.lab.dir.join("ca.pem"), folder.join("ca.pem")).unwrap();
         folder
+    }
+
+    /// Fetches the root key to that machine.
+    fn brings_root_key(&self, machine: &str) -> &Self {
+        fs::copy(
+            self.lab.dir.join("root.key"),
+            self.folder(machine).join("root.key"),
+        )
+        .unwrap();
+        self
     }
 
     fn command(&self, machine: &str, line: &str) -> Command {

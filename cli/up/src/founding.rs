@@ -16,6 +16,7 @@ use toml::Value;
 use crate::folder::{Folder, Readers};
 
 pub const CA_FILE: &str = "ca.pem";
+pub const ROOT_KEY: &str = "root.key";
 pub const OPERATOR_TOKEN: &str = "operator.token";
 pub const SECOND_OPERATOR_TOKEN: &str = "second-operator.token";
 pub const AGENT_TOKEN: &str = "agent.token";
@@ -58,7 +59,7 @@ pub fn begin(folder: &Folder, data: &str, other_files: &[&str]) -> anyhow::Resul
     Ok(())
 }
 
-/// Writes the CA file and the tokens, and last of all the first member's `data` folder.
+/// Writes the CA file, the root key and the tokens, and last of all the first member's `data` folder.
 pub fn found(folder: &Folder, data: &str, facility: &Name, member: &Name) -> anyhow::Result<()> {
     let agent = format!("agent:{facility}");
     let holders = [
@@ -89,6 +90,7 @@ pub fn found(folder: &Folder, data: &str, facility: &Name, member: &Name) -> any
     };
     let founded = fabric_control::init(folder.at(DRAFT).as_ref(), founding)?;
     folder.write(CA_FILE, &founded.ca_pem, Readers::Anyone)?;
+    folder.write(ROOT_KEY, &founded.root_key, Readers::Owner)?;
     for (file, principal, _) in &holders {
         let issued = founded
             .tokens

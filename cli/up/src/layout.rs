@@ -40,7 +40,7 @@ pub fn found(folder: &Folder) -> anyhow::Result<()> {
     }
     let (facility, member) = (Name::literal(FACILITY), Name::literal("c1"));
     let data = format!("{member}/{DATA}");
-    founding::begin(folder, &data, &[])?;
+    founding::begin(folder, &data, &[founding::ROOT_KEY])?;
     founding::found(folder, &data, &facility, &member)
 }
 

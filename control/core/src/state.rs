@@ -120,6 +120,9 @@ pub struct Facility {
     pub settings: Settings,
     /// When the cluster was last restored from a backup.
     pub restored_at: Option<Timestamp>,
+    /// Issuing keys of an earlier date have been revoked by a rotation.
+    #[serde(default)]
+    pub revoked_before: Timestamp,
     /// Added to each epoch, so that epochs after a restore exceed all that were given before it.
     epoch_offset: u64,
 }
@@ -325,6 +328,7 @@ impl State {
             genesis: foundation.genesis,
             settings: Settings::default(),
             restored_at: None,
+            revoked_before: Timestamp::default(),
             epoch_offset: 0,
         }));
         self.access = Arc::new(foundation.access);

@@ -1,7 +1,6 @@
 //! Members and benches that join, and their certificates.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts::{self, ClusterAct};
@@ -10,20 +9,19 @@ use fabric_control_methods::lifetime::lifetime;
 use fabric_evidence::key_id;
 use fabric_facade::methods::{CreateJoinToken, CreatedJoinToken};
 use fabric_facade::{AdminRequest, Handler};
-use fabric_proto::Role;
+use fabric_proto::{Role, pb};
 use fabric_schemas::{Code, MhsError, Name};
-use fabric_trust::{Authority, Identity, JoinRequest, JoinToken, TrustError};
+use fabric_trust::{JoinRequest, JoinToken, TrustError, application};
 use serde_json::json;
-use tokio::time::sleep;
 
 use super::recorder::Recorder;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::keys::Keys;
 
 const CERTIFICATE_RENEWED: &str = "x-cap.labfabric.certificate_renewed.v1";
 
 const DEFAULT_JOIN_TTL_S: u64 = 3600;
 const MAX_JOIN_TTL_S: u64 = 7 * 86_400;
-const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 fn uncertified(error: TrustError) -> MhsError {
     MhsError::new(Code::Internal, error.to_string())
@@ -33,19 +31,19 @@ fn uncertified(error: TrustError) -> MhsError {
 pub struct Admissions {
     cluster: Arc<Cluster>,
     recorder: Recorder,
-    authority: Authority,
+    keys: Arc<Keys>,
 }
 
 impl Admissions {
-    pub fn new(cluster: &Arc<Cluster>, authority: &Authority) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, keys: &Arc<Keys>) -> Self {
         Self {
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
-            authority: authority.clone(),
+            keys: keys.clone(),
         }
     }
 
-    pub async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
+    pub async fn join(&self, request: JoinRequest) -> Result<pb::Admission, MhsError> {
         let (role, name) = (request.role, &request.name);
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let mut admission = Admission {
@@ -60,9 +58,8 @@ impl Admissions {
         if self.cluster.state().check_admission(&admission)? {
             self.check_absent(role, name)?;
         }
-        let issued = self
-            .authority
-            .issue(role, name, &request.key, self.cluster.facility_time());
+        let authority = self.keys.authority();
+        let issued = authority.issue(role, name, &request.key, self.cluster.facility_time());
         let certificate = issued.map_err(uncertified)?;
         admission.certificate_pem = certificate.clone();
 
@@ -74,7 +71,7 @@ impl Admissions {
         let proposal = Proposal::recorded(Change::Admit(admission), &receipt);
         self.cluster.write_everywhere(&proposal).await?;
         tracing::info!(%role, %name, "joined the facility");
-        Ok(certificate)
+        application::admit(&authority, certificate).map_err(uncertified)
     }
 
     /// A join replaces the member that has its name. Replacing a running one could cost the quorum.
@@ -94,8 +91,11 @@ impl Admissions {
             .state()
             .registered(name, PublicKey::from(key))?
             .clone();
+        let revoked_before = self.cluster.state().facility()?.revoked_before;
+        self.keys.identity.revoke_before(revoked_before);
         let renewed = self
-            .authority
+            .keys
+            .authority()
             .renew(&bench.certificate_pem, self.cluster.facility_time());
         let Some(certificate) = renewed.map_err(uncertified)? else {
             return Ok(bench.certificate_pem.clone());
@@ -116,21 +116,6 @@ impl Admissions {
             .await?;
         Ok(certificate)
     }
-
-    /// Renews this member's own certificate. It holds the CA's key, so it needs no quorum for that.
-    pub async fn keep_certified(self, identity: Identity) {
-        loop {
-            let renewed = self
-                .authority
-                .renew(&identity.certificate_pem(), self.cluster.facility_time());
-            if let Err(error) =
-                renewed.and_then(|new| new.map_or(Ok(()), |pem| identity.adopt(&pem)))
-            {
-                tracing::error!(%error, "this member's certificate cannot be renewed");
-            }
-            sleep(CHECK_EVERY).await;
-        }
-    }
 }
 
 impl Handler<CreateJoinToken> for Admissions {
@@ -146,7 +131,7 @@ impl Handler<CreateJoinToken> for Admissions {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (now, seeds) = (self.cluster.now(), self.cluster.peers.addresses());
         let expires_at = now.plus(ttl);
-        let token = JoinToken::new(&self.authority, role, name.clone(), now, seeds);
+        let token = JoinToken::new(&self.keys.authority(), role, name.clone(), now, seeds);
         let act = ClusterAct::Invited {
             role,
             name: &name,

@@ -144,7 +144,8 @@ impl Archive {
                 return Ok(false);
             };
             page.fabric.more = true;
-            page.sign(identity.signing_key(), &identity.certificate_pem(), true);
+            let (key, certificate) = identity.signer();
+            page.sign(&key, &certificate, true);
             let end = Head {
                 seq: oldest.after.seq + page.count as u64,
                 digest: page.head_digest,

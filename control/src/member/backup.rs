@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_control_core::state::{Change, Proposal};
+use fabric_facade::rpc::BACKUP_SUMMARY_BYTES;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
-use fabric_trust::Authority;
 use futures::StreamExt;
 use futures::future::join;
 use futures::stream::{BoxStream, poll_fn};
@@ -22,6 +22,7 @@ use super::collector::Collector;
 use super::history::Histories;
 use super::recorder::Recorder;
 use crate::cluster::Cluster;
+use crate::keys::Keys;
 use crate::store::{FileStore, backup};
 
 const BACKUP_TAKEN: &str = "x-cap.labfabric.backup_taken.v1";
@@ -34,7 +35,7 @@ pub struct Backups {
     collector: Collector,
     artifacts: Arc<Artifacts>,
     histories: Histories,
-    authority: Authority,
+    keys: Arc<Keys>,
     file_store: FileStore,
     slot: Arc<Semaphore>,
 }
@@ -45,7 +46,7 @@ impl Backups {
         collector: &Collector,
         artifacts: &Arc<Artifacts>,
         histories: &Histories,
-        authority: &Authority,
+        keys: &Arc<Keys>,
         file_store: &FileStore,
     ) -> Self {
         Self {
@@ -54,16 +55,17 @@ impl Backups {
             collector: collector.clone(),
             artifacts: artifacts.clone(),
             histories: histories.clone(),
-            authority: authority.clone(),
+            keys: keys.clone(),
             file_store: file_store.clone(),
             slot: Arc::new(Semaphore::new(1)),
         }
     }
 
-    /// A backup holds the CA's key, so it is recorded before its first byte leaves.
+    /// A backup is recorded before its first byte leaves.
     pub async fn stream(
         &self,
         by: &Principal,
+        with_summary: bool,
     ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
         self.cluster.authority()?;
         let slot = self.slot.clone().try_acquire_owned();
@@ -88,7 +90,7 @@ impl Backups {
         let (record, file_store, authority) = (
             self.cluster.record.clone(),
             self.file_store.clone(),
-            self.authority.clone(),
+            self.keys.authority(),
         );
         let (parts, mut stream) = mpsc::channel(1);
         spawn_blocking(move || {
@@ -97,11 +99,14 @@ impl Backups {
                     .blocking_send(part)
                     .map_err(|_| io::Error::other("the caller has left"))
             };
-            if let Err(error) =
-                backup::write(&record, Vec::new(), &file_store, &authority, |part| {
-                    send(Ok(part.into()))
-                })
-            {
+            let written = backup::write(&record, Vec::new(), &file_store, &authority, |part| {
+                send(Ok(part.into()))
+            });
+            if let (Ok(summary), true) = (&written, with_summary) {
+                let text = json!(summary).to_string();
+                drop(send(Ok(format!("{text:BACKUP_SUMMARY_BYTES$}").into())));
+            }
+            if let Err(error) = written {
                 tracing::warn!(%error, "a backup was not finished");
                 drop(send(Err(io::Error::other(error))));
             }

@@ -257,6 +257,12 @@ impl Benches {
         linked.cloned().ok_or_else(|| bench_offline(bench))
     }
 
+    /// Every open link, whether or not it is ready.
+    pub fn links(&self) -> Vec<BenchLink> {
+        let inner = self.0.inner.lock();
+        inner.links.values().map(|it| it.link.clone()).collect()
+    }
+
     /// The benches that this member can pass commands to.
     pub fn ready(&self) -> BTreeSet<Name> {
         let state = self.0.cluster.state();

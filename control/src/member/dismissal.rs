@@ -65,10 +65,10 @@ pub async fn await_dismissal(
     };
     tokio::select! {
         why = removed => why,
-        at = identity.await_later_generation(identity.generation()) => {
+        at = identity.await_own_revocation() => {
             format!(
-                "the facility was restored from a backup at {at}. If this member's record is \
-                 newer than that backup, save it with `labfabric backup --config`"
+                "at {at} its issuing key was replaced without this member, or it was restored from \
+                 a backup. If this member's record is newer than such a backup, save it with `labfabric backup --config`"
             )
         }
     }

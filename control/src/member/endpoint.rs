@@ -46,6 +46,7 @@ use super::notices::Notices;
 use super::plans::Preflights;
 use super::quotas::Quotas;
 use super::receivers::Receivers;
+use super::rotation::Rotations;
 use super::router::Router;
 use super::search::{Searches, Tables};
 use super::status::cluster_status;
@@ -99,6 +100,7 @@ handlers! {
     quotas: Quotas,
     receivers: Receivers,
     rights: Rights,
+    rotations: Rotations,
     searches: Searches,
     sessions: Sessions,
     tables: Tables,
@@ -116,6 +118,10 @@ impl Endpoint for Api {
 
     fn ca_pem(&self) -> &str {
         self.identity.ca_pem()
+    }
+
+    fn revoked_before(&self) -> Timestamp {
+        self.identity.revoked_before()
     }
 
     fn now(&self) -> Timestamp {
@@ -197,9 +203,10 @@ impl Endpoint for Api {
     async fn backup(
         &self,
         by: &Principal,
+        with_summary: bool,
     ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
         self.integrity()?;
-        self.backups.stream(by).await
+        self.backups.stream(by, with_summary).await
     }
 
     fn note(&self, by: &Principal, notice: AuditEvent) {

@@ -67,8 +67,8 @@ impl Exports {
         page.fabric.pending = pending;
         checkpoints.retain(|it| page.passes(&it.statement));
         page.fabric.checkpoints = checkpoints;
-        let own = &self.identity;
-        page.sign(own.signing_key(), &own.certificate_pem(), query.sign);
+        let (key, certificate) = self.identity.signer();
+        page.sign(&key, &certificate, query.sign);
         Ok(page)
     }
 
@@ -92,14 +92,15 @@ impl Handler<TakeCheckpoint> for Exports {
         _: TakeCheckpoint,
     ) -> Result<TakenCheckpoint, MhsError> {
         let pending = self.collector.collect_from(None).await?;
-        let (state, own) = (self.cluster.state(), &self.identity);
+        let state = self.cluster.state();
         let facility = state.facility()?;
         let (endpoint, chain) = (
             facility.genesis.endpoint_id.clone(),
             facility.genesis.digest(),
         );
         let statement = Statement::new(endpoint, chain, facility.head, self.cluster.now());
-        let checkpoint = statement.sign(own.signing_key(), own.certificate_pem());
+        let (key, certificate) = self.identity.signer();
+        let checkpoint = statement.sign(&key, certificate);
         Ok(TakenCheckpoint {
             checkpoint,
             pending,

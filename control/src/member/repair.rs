@@ -14,13 +14,14 @@ use fabric_control_core::state::{Change, DISMISSED, Maintenance, PublicKey};
 use fabric_evidence::key_id;
 use fabric_proto::Role;
 use fabric_schemas::{Code, MhsError, Name};
-use fabric_trust::{Authority, Identity, Peer, TrustError};
+use fabric_trust::{Identity, Peer, TrustError};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::recorder::Recorder;
 use crate::cluster::Cluster;
+use crate::keys::Keys;
 use crate::peer::{self, Request};
 use crate::store::{LogStore, blocking, recovery};
 
@@ -58,8 +59,7 @@ pub async fn readmit(
 
 pub struct Repair {
     pub cluster: Arc<Cluster>,
-    pub identity: Identity,
-    pub authority: Authority,
+    pub keys: Arc<Keys>,
     pub log: LogStore,
     pub folder: PathBuf,
 }
@@ -121,7 +121,7 @@ impl Repair {
         };
         peer::ask::<()>(&self.cluster.peers, member, &request, ANSWER_WITHIN).await?;
 
-        let (identity, authority) = (self.identity.clone(), self.authority.clone());
+        let (identity, authority) = (self.keys.identity.clone(), self.keys.authority());
         let now = self.cluster.facility_time();
         on_disk(move || {
             let certificate =

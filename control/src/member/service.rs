@@ -8,7 +8,7 @@ use ed25519_dalek::VerifyingKey;
 use fabric_control_core::state::{Proposal, PublicKey};
 use fabric_evidence::SealedBatch;
 use fabric_link::{BenchLink, MemberService};
-use fabric_proto::pb::cluster as pb;
+use fabric_proto::pb::{Admission, cluster as pb};
 use fabric_proto::reply::MemberReply;
 use fabric_proto::wire::{Wire, WireError, field};
 use fabric_proto::{Appended, Hello, Question, Tail, Welcome};
@@ -22,6 +22,7 @@ use super::benches::Benches;
 use super::chains::Chains;
 use super::dismissal::check_not_dismissed;
 use super::repair::readmit;
+use super::rotation::Rotations;
 use super::tasks::Tasks;
 use super::transfers::Transfers;
 use super::versions::accept_version;
@@ -34,6 +35,7 @@ pub struct LinkService {
     pub(super) tasks: Tasks,
     pub(super) benches: Benches,
     pub(super) admissions: Admissions,
+    pub(super) rotations: Rotations,
     pub(super) chains: Chains,
     pub(super) transfers: Transfers,
     pub(super) withdrawals: Withdrawals,
@@ -48,12 +50,17 @@ impl MemberService for LinkService {
         self.cluster.state().facility.map_or(0, |it| it.head.seq)
     }
 
-    async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
+    async fn join(&self, request: JoinRequest) -> Result<Admission, MhsError> {
         self.admissions.join(request).await
     }
 
     async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
         self.admissions.certify_bench(bench, key).await
+    }
+
+    fn lists(&self, bench: &Peer) -> bool {
+        let (state, key) = (self.cluster.state(), PublicKey::from(&bench.key));
+        state.holders(&bench.name).any(|holder| holder.key == key)
     }
 
     async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
@@ -167,6 +174,11 @@ impl LinkService {
                 readmit(cluster, from, key, &cause).await?;
                 Reply::Done
             }
+            Request::TakeKey {
+                certificate_pem,
+                key_pem,
+            } => Reply::Benches(self.rotations.take_key(&certificate_pem, &key_pem).await?),
+            Request::Revoke(before) => Reply::Benches(self.rotations.revoke(before).await?),
             Request::RecordTails => {
                 self.benches.record_tails().await?;
                 Reply::Done

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::state::State;
-use fabric_trust::{Authority, Identity};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::tasks::Tasks;
 use crate::cluster::Cluster;
+use crate::keys::Keys;
 use crate::store::spare;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -25,8 +25,7 @@ fn serve_the_same_stops(one: &State, other: &State) -> bool {
 
 pub struct Spares {
     pub cluster: Arc<Cluster>,
-    pub identity: Identity,
-    pub authority: Authority,
+    pub keys: Arc<Keys>,
     pub folder: PathBuf,
 }
 
@@ -52,7 +51,7 @@ impl Spares {
     }
 
     fn mend(&self, is_stale: bool) {
-        if let Err(error) = spare::mend_keys(&self.folder, &self.identity, &self.authority) {
+        if let Err(error) = self.keys.mend() {
             tracing::error!(%error, "the spare copy of the keys cannot be written");
         }
         let is_worth_keeping =

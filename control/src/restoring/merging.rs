@@ -12,7 +12,7 @@ use fabric_control_core::state::{
 use fabric_evidence::SealedBatch;
 use fabric_proto::FormerChain;
 use fabric_schemas::time::FacilityTime;
-use fabric_trust::Authority;
+use fabric_trust::RootKey;
 use openraft::EntryPayload;
 
 use crate::raft::{Entry, LogId, StampedProposal, encode_proposal};
@@ -53,12 +53,12 @@ impl<'a> Merger<'a> {
         &mut self,
         file: impl BufRead,
         scratch: &Path,
-        own: &Authority,
+        root: &RootKey,
     ) -> Result<(), StoreError> {
         let scratch = tempfile::tempdir_in(scratch)?;
         let other = Store::open(scratch.path())?;
-        let (_, authority) = backup::load_into(&other, file)?;
-        if authority.fingerprint() != own.fingerprint() {
+        let (_, ca) = backup::load_into(&other, file, Some(root))?;
+        if !ca.is_of(root) {
             return Err(io::Error::other("the backups are of different facilities").into());
         }
         let state = other.machine.views().borrow().state.clone();

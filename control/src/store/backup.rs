@@ -2,15 +2,19 @@
 //!
 //! After a line that names the format come parts, each a little-endian `u32` length and that many
 //! bytes of postcard. The last holds a digest of all before it. One part is in memory at a time.
+//! All of that is encrypted with `age` to the root key, and holds no key itself.
+//!
+//! While members hold the root key, as in the first release, nobody else could open such a file.
+//! Their backup is not encrypted, and holds that key.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 
 use fabric_control_core::state::{Proposal, Row, RowKey, Run};
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::FacilityTime;
-use fabric_schemas::{Digest, EndpointId, Timestamp};
-use fabric_trust::Authority;
+use fabric_schemas::{Digest, Digester, EndpointId, Timestamp};
+use fabric_trust::{Authority, Certificate, RootKey};
 use redb::{ReadableDatabase, ReadableTable};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +25,7 @@ use super::{
 };
 
 const TITLE: &str = "labfabric backup ";
+const AGE_TITLE: &[u8] = b"age-encryption.org/";
 /// Room for the largest artifact.
 const MAX_PART_BYTES: u64 = 80 * 1024 * 1024;
 /// A restore commits runs in groups of about this size.
@@ -63,10 +68,42 @@ impl Contents {
     }
 }
 
+/// What the writer of a backup tells whoever takes it, who cannot read it.
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    contents: Contents,
+    history_missing: u64,
+    /// Of the file.
+    pub digest: Digest,
+    pub is_encrypted: bool,
+}
+
+impl Summary {
+    pub fn contents(&self) -> Contents {
+        Contents {
+            history_missing: self.history_missing,
+            ..self.contents.clone()
+        }
+    }
+}
+
+/// The CA of the facility that a backup is of.
+pub struct Ca {
+    pub pem: String,
+    /// If the members still held it.
+    pub root_key_pem: Option<String>,
+}
+
+impl Ca {
+    pub fn is_of(&self, root: &RootKey) -> bool {
+        Certificate::root_in(&self.pem).is_ok_and(|own| own.der == root.ca().der)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 enum Part {
     Contents(Contents),
-    Authority {
+    RootKey {
         certificate_pem: String,
         key_pem: String,
     },
@@ -76,6 +113,64 @@ enum Part {
     ArtifactsMissing(u64),
     End(Digest),
     HistoryMissing(u64),
+    Ca(String),
+}
+
+/// Follows the parts of a backup, as it is written and as it is read. It checks the record's chain,
+/// and counts what is missing.
+struct Tally {
+    contents: Contents,
+    head: Option<Head>,
+}
+
+impl Tally {
+    fn new(contents: Contents) -> Self {
+        let head = (contents.floor.seq > 0).then_some(contents.floor);
+        Self { contents, head }
+    }
+
+    fn add(&mut self, part: &Part) -> Result<(), StoreError> {
+        let contents = &mut self.contents;
+        match part {
+            Part::End(_) if self.head != Some(contents.head) => {
+                return Err(damaged("its record does not reach its end"));
+            }
+            Part::Run(run) => {
+                let head = self.head.get_or_insert(run.after);
+                for (_, body) in &run.receipts {
+                    head.append(body);
+                }
+                if *head != run.end {
+                    let after = run.after.seq;
+                    return Err(damaged(format!(
+                        "the record is broken after receipt {after}"
+                    )));
+                }
+            }
+            Part::File(StoredFile::Archive { first, last }, _) => {
+                let held = last.saturating_add(1).saturating_sub(*first);
+                contents.archived_missing = contents.archived_missing.saturating_sub(held);
+            }
+            Part::ArtifactsMissing(count) => contents.artifacts_missing = *count,
+            Part::HistoryMissing(count) => contents.history_missing = *count,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Passes bytes on, and keeps their digest.
+struct Outlet<F>(F, Digester);
+
+impl<F: FnMut(Vec<u8>) -> io::Result<()>> Write for Outlet<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.add(bytes);
+        (self.0)(bytes.to_vec()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 fn digest_with(earlier: Digest, part: &[u8]) -> Digest {
@@ -92,8 +187,32 @@ pub fn write(
     logged: Vec<(Proposal, FacilityTime)>,
     file_store: &FileStore,
     authority: &Authority,
-    mut send: impl FnMut(Vec<u8>) -> io::Result<()>,
-) -> Result<(), StoreError> {
+    send: impl FnMut(Vec<u8>) -> io::Result<()>,
+) -> Result<Summary, StoreError> {
+    let mut outlet = Outlet(send, Digester::default());
+    let contents = match authority.backup_recipient() {
+        Some(recipient) => {
+            let mut encrypted = recipient.encrypt(&mut outlet)?;
+            let contents = write_parts(record, logged, file_store, authority, &mut encrypted)?;
+            encrypted.finish().map(|_| contents)?
+        }
+        None => write_parts(record, logged, file_store, authority, &mut outlet)?,
+    };
+    Ok(Summary {
+        history_missing: contents.history_missing,
+        contents,
+        digest: outlet.1.finish(),
+        is_encrypted: !authority.is_root(),
+    })
+}
+
+fn write_parts(
+    record: &Record,
+    logged: Vec<(Proposal, FacilityTime)>,
+    file_store: &FileStore,
+    authority: &Authority,
+    out: &mut dyn Write,
+) -> Result<Contents, StoreError> {
     let view = record.0.begin_read()?;
     let rows = view.open_table(ROWS)?;
     let floor = floor_in(&view.open_table(META)?)?;
@@ -118,15 +237,7 @@ pub fn write(
 
     let title = format!("{TITLE}{FORMAT}\n").into_bytes();
     let mut digest = Digest::of_bytes(&title);
-    send(title)?;
-    // Sends one part, and returns the digest of everything sent so far.
-    let mut put = |part: Part| -> Result<Digest, StoreError> {
-        let bytes = postcard::to_stdvec(&part)?;
-        digest = digest_with(digest, &bytes);
-        let length = u32::try_from(bytes.len()).map_err(StoreError::of_decoder)?;
-        send([&length.to_le_bytes(), &bytes[..]].concat())?;
-        Ok(digest)
-    };
+    out.write_all(&title)?;
     let contents = Contents {
         endpoint_id: facility.genesis.endpoint_id.clone(),
         as_of: state.time,
@@ -136,10 +247,24 @@ pub fn write(
         artifacts_missing: 0,
         history_missing: 0,
     };
+    let mut tally = Tally::new(contents.clone());
+    // Sends one part, and returns the digest of everything sent so far.
+    let mut put = |part: Part| -> Result<Digest, StoreError> {
+        tally.add(&part)?;
+        let bytes = postcard::to_stdvec(&part)?;
+        digest = digest_with(digest, &bytes);
+        let length = u32::try_from(bytes.len()).map_err(StoreError::of_decoder)?;
+        out.write_all(&[&length.to_le_bytes(), &bytes[..]].concat())?;
+        Ok(digest)
+    };
     put(Part::Contents(contents))?;
-    put(Part::Authority {
-        certificate_pem: authority.ca_pem().to_owned(),
-        key_pem: authority.key_pem(),
+    let certificate_pem = authority.ca_pem().to_owned();
+    put(match authority.is_root() {
+        true => Part::RootKey {
+            certificate_pem,
+            key_pem: authority.key_pem(),
+        },
+        false => Part::Ca(certificate_pem),
     })?;
     for row in rows.iter()? {
         let (key, row) = row?;
@@ -182,19 +307,15 @@ pub fn write(
     }
     put(Part::HistoryMissing(history_missing))?;
     let sent = put(Part::ArtifactsMissing(record.count_wanted()?))?;
-    put(Part::End(sent)).map(drop)
-}
-
-/// Reads a backup to its end, and checks its digest and its chain.
-pub fn check(file: impl BufRead) -> Result<Contents, StoreError> {
-    read(file, |_, _| Ok(()))
+    put(Part::End(sent))?;
+    Ok(tally.contents)
 }
 
 /// Checks a backup, and gives the time of its last change. That orders the backups of a facility
 /// even if its time has been set back between them.
-pub fn last_change(file: impl BufRead) -> Result<FacilityTime, StoreError> {
+pub fn last_change(file: impl BufRead, root: Option<&RootKey>) -> Result<FacilityTime, StoreError> {
     let (era_key, mut era) = (serde_json::to_string(&RowKey::Era)?, 0);
-    let contents = read(file, |_, part| {
+    let contents = read(file, root, |_, part| {
         if let Part::Row(key, row) = part
             && key == era_key
             && let Row::Era(stated) = serde_json::from_str::<Row>(&row)?
@@ -208,22 +329,28 @@ pub fn last_change(file: impl BufRead) -> Result<FacilityTime, StoreError> {
 }
 
 /// Fills an empty store. After an error it holds a part, and must be thrown away.
-pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authority), StoreError> {
+pub fn load_into(
+    store: &Store,
+    file: impl BufRead,
+    root: Option<&RootKey>,
+) -> Result<(Contents, Ca), StoreError> {
     let record = store.machine.record();
-    let mut authority = None;
+    let mut ca = None;
     let mut rows = Vec::new();
     let mut runs = Vec::new();
     let mut held_bytes = 0;
-    let contents = read(file, |contents, part| {
+    let contents = read(file, root, |contents, part| {
         match part {
-            Part::Authority {
-                certificate_pem,
+            Part::RootKey {
+                certificate_pem: pem,
                 key_pem,
             } => {
-                authority = Some(
-                    Authority::from_pem(&certificate_pem, &key_pem)
-                        .map_err(StoreError::of_decoder)?,
-                );
+                let root_key_pem = Some(key_pem);
+                ca = Some(Ca { pem, root_key_pem });
+            }
+            Part::Ca(pem) => {
+                let root_key_pem = None;
+                ca = Some(Ca { pem, root_key_pem });
             }
             Part::Row(key, row) => rows.push((key, row)),
             Part::Run(run) => {
@@ -250,7 +377,7 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
     store.machine.adopt(&rows)?;
     Ok((
         contents,
-        authority.ok_or_else(|| damaged("it lacks the facility's CA"))?,
+        ca.ok_or_else(|| damaged("it lacks the facility's CA"))?,
     ))
 }
 
@@ -265,12 +392,37 @@ pub fn store_file(
     record.note_archive(file, bytes)
 }
 
+/// It also reads what the `age` program has decrypted.
 fn read(
+    mut file: impl BufRead,
+    root: Option<&RootKey>,
+    take: impl FnMut(&Contents, Part) -> Result<(), StoreError>,
+) -> Result<Contents, StoreError> {
+    if !file.fill_buf()?.starts_with(AGE_TITLE) {
+        return read_parts(file, take);
+    }
+    let needs_key = "it is encrypted; name the facility's root.key with --root-key";
+    let root = root.ok_or_else(|| io::Error::other(needs_key))?;
+    let plain = root.decrypt(file).map_err(unreadable)?;
+    read_parts(BufReader::new(plain), take)
+}
+
+fn unreadable(error: io::Error) -> StoreError {
+    match error.kind() {
+        ErrorKind::InvalidData | ErrorKind::UnexpectedEof => damaged("it is altered or cut short"),
+        _ => error.into(),
+    }
+}
+
+fn read_parts(
     mut file: impl BufRead,
     mut take: impl FnMut(&Contents, Part) -> Result<(), StoreError>,
 ) -> Result<Contents, StoreError> {
     let mut title = Vec::new();
-    file.by_ref().take(32).read_until(b'\n', &mut title)?;
+    file.by_ref()
+        .take(32)
+        .read_until(b'\n', &mut title)
+        .map_err(unreadable)?;
     let format = str::from_utf8(&title).ok();
     let format = format.and_then(|line| line.strip_prefix(TITLE)?.trim_end().parse().ok());
     check_format(
@@ -279,39 +431,19 @@ fn read(
     )?;
 
     let mut digest = Digest::of_bytes(&title);
-    let Part::Contents(mut contents) = next_part(&mut file, &mut digest)? else {
+    let Part::Contents(contents) = next_part(&mut file, &mut digest)? else {
         return Err(damaged("it does not begin with its contents"));
     };
-    let mut head = (contents.floor.seq > 0).then_some(contents.floor);
+    let mut tally = Tally::new(contents);
     loop {
         let before = digest;
         let part = next_part(&mut file, &mut digest)?;
-        match &part {
-            Part::End(stated) if *stated == before && head == Some(contents.head) => {
-                return Ok(contents);
-            }
+        tally.add(&part)?;
+        match part {
+            Part::End(stated) if stated == before => return Ok(tally.contents),
             Part::End(_) => return Err(damaged("its content does not match its digest")),
-            Part::Run(run) => {
-                let head = head.get_or_insert(run.after);
-                for (_, body) in &run.receipts {
-                    head.append(body);
-                }
-                if *head != run.end {
-                    return Err(damaged(format!(
-                        "the record is broken after receipt {}",
-                        run.after.seq
-                    )));
-                }
-            }
-            Part::File(StoredFile::Archive { first, last }, _) => {
-                let held = last.saturating_add(1).saturating_sub(*first);
-                contents.archived_missing = contents.archived_missing.saturating_sub(held);
-            }
-            Part::ArtifactsMissing(count) => contents.artifacts_missing = *count,
-            Part::HistoryMissing(count) => contents.history_missing = *count,
-            _ => {}
+            part => take(&tally.contents, part)?,
         }
-        take(&contents, part)?;
     }
 }
 
@@ -320,7 +452,8 @@ fn next_part(file: &mut impl Read, digest: &mut Digest) -> Result<Part, StoreErr
         let mut bytes = Vec::new();
         file.by_ref()
             .take(length.min(MAX_PART_BYTES))
-            .read_to_end(&mut bytes)?;
+            .read_to_end(&mut bytes)
+            .map_err(unreadable)?;
         (bytes.len() as u64 == length)
             .then_some(bytes)
             .ok_or_else(|| damaged("it is cut short"))

@@ -6,9 +6,9 @@ use std::io;
 use std::path::Path;
 
 use fabric_control_core::state::State;
+use fabric_trust::Identity;
 pub use fabric_trust::spare::load_key;
-use fabric_trust::spare::{mend_key, spare_folder};
-use fabric_trust::{Authority, Identity, TrustError};
+use fabric_trust::spare::spare_folder;
 use redb::ReadableDatabase;
 
 use super::machine::{ROWS, load};
@@ -16,18 +16,6 @@ use super::snapshot::{read_state, write_rows};
 use super::{Record, STATE_FILE, StoreError, create_private, open_database};
 
 const STATE_COPY: &str = "state";
-
-/// Writes both copies of the keys again, unless they are there and equal.
-pub fn mend_keys(
-    folder: &Path,
-    identity: &Identity,
-    authority: &Authority,
-) -> Result<(), TrustError> {
-    mend_key(folder, &[Authority::FILE], Authority::load, |to| {
-        authority.save(to)
-    })?;
-    identity.mend_files(folder)
-}
 
 pub(super) fn forget_identity(folder: &Path) -> io::Result<()> {
     match fs::remove_file(spare_folder(folder).join(Identity::FILE)) {

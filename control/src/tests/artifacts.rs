@@ -73,6 +73,7 @@ async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {
     let restored = crate::restore(
         &lab.folder("new"),
         vec![std::io::Cursor::new(file)],
+        Some(&lab.root_key()),
         &name("new"),
         operator,
     )

@@ -16,13 +16,15 @@ use fabric_schemas::ids::IdSource;
 use fabric_schemas::receipt::ArtifactRef;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Digest, ReceiptId};
-use fabric_trust::{Authority, Identity};
+use fabric_trust::{Authority, Identity, RootKey};
 use fastrand::Rng;
 use openraft::storage::RaftStateMachine;
 use openraft::{RaftLogReader, RaftSnapshotBuilder};
 
 use super::facility::{Facility, eventually, patiently};
 use super::harm::{Image, harm, seeds};
+use crate::keys::Keys;
+use crate::store::backup::last_change;
 use crate::store::{FileChecks, Store, StoreError, StoredFile, check_snapshot, recovery, spare};
 
 const BACKUP: &str = "facility.backup";
@@ -95,7 +97,7 @@ pub async fn fill(lab: &Facility) -> [PathBuf; 2] {
 }
 
 /// A member's folder as a clean shutdown leaves it, and as SIGKILL does.
-async fn images() -> [Image; 2] {
+async fn images() -> ([Image; 2], RootKey) {
     let mut lab = Facility::of(&["c1"]).await;
     let folder = lab.folder("c1");
     fill(&lab).await;
@@ -132,7 +134,7 @@ async fn images() -> [Image; 2] {
     store.log.push(&[entry]).unwrap();
     let killed = Image::of(&folder);
     drop(store);
-    [Image::of(&folder), killed]
+    ([Image::of(&folder), killed], lab.root_key())
 }
 
 /// All that the databases can be asked, through each of their indexes.
@@ -164,7 +166,7 @@ async fn ask_databases(store: &mut Store) -> Result<String, StoreError> {
     Ok(answers)
 }
 
-fn ask_keys(folder: &Path) -> (Identity, Authority, String) {
+fn ask_keys(folder: &Path) -> (Identity, String) {
     let identity = spare::load_key(folder, Identity::load).unwrap().unwrap();
     let authority = spare::load_key(folder, Authority::load).unwrap().unwrap();
     let answers = format!(
@@ -173,11 +175,11 @@ fn ask_keys(folder: &Path) -> (Identity, Authority, String) {
             identity.signing_key().to_bytes(),
             (identity.certificate_pem(), identity.ca_pem()),
             (identity.seeds(), identity.invited_at()),
-            identity.accept_generation(identity.generation()),
+            identity.revoked_before(),
             (authority.ca_pem(), authority.key_pem()),
         )
     );
-    (identity, authority, answers)
+    (identity, answers)
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -192,16 +194,18 @@ struct Sound {
     image: Image,
     databases: String,
     keys: String,
+    root: RootKey,
 }
 
 impl Sound {
-    async fn of(image: Image) -> Self {
+    async fn of(image: Image, root: RootKey) -> Self {
         let folder = image.unpack();
         let mut store = Store::reopen(folder.path()).unwrap();
         Self {
             databases: ask_databases(&mut store).await.unwrap(),
-            keys: ask_keys(folder.path()).2,
+            keys: ask_keys(folder.path()).1,
             image,
+            root,
         }
     }
 
@@ -214,7 +218,7 @@ impl Sound {
         if name == BACKUP {
             harm_now(&path);
             let backup = fs::read(&path).unwrap_or_default();
-            assert!(crate::check_backup(&backup[..]).is_err());
+            assert!(last_change(&backup[..], Some(&self.root)).is_err());
             return Ending::Alarm;
         }
         if name == SNAPSHOT {
@@ -280,7 +284,7 @@ impl Sound {
 
     /// `Repaired` if the keys are whole again, and the spare state is or would be.
     fn use_files(&self, store: &Store, folder: &Path) -> Ending {
-        let (identity, authority, keys) = ask_keys(folder);
+        let (identity, keys) = ask_keys(folder);
         assert_eq!(keys, self.keys);
         let record = store.machine.record();
         let checks = FileChecks::new(&record, &store.file_store, identity.ca_pem());
@@ -296,7 +300,7 @@ impl Sound {
         let notices = store.file_store.notices().unwrap();
         assert!(notices.len() == 1 || !store.file_store.losses(1).0.is_empty());
 
-        spare::mend_keys(folder, &identity, &authority).unwrap();
+        Keys::load(folder, identity).unwrap().mend().unwrap();
         let is_spare_harmed = spare::saved_state(folder).is_err();
         let is_as_it_was = |(name, sound): (&PathBuf, &Vec<u8>)| {
             let is_excused = name.extension().is_some_and(|it| it == "redb")
@@ -312,8 +316,11 @@ impl Sound {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn harm_to_any_file_ends_unharmed_repaired_or_in_an_alarm() {
-    let [stopped, killed] = images().await;
-    let sound = [Sound::of(stopped).await, Sound::of(killed).await];
+    let ([stopped, killed], root) = images().await;
+    let sound = [
+        Sound::of(stopped, root.clone()).await,
+        Sound::of(killed, root).await,
+    ];
     let mut names: Vec<PathBuf> = sound[0].image.0.keys().cloned().collect();
     assert_eq!(names.len(), 13, "{names:?}");
     names.push(SNAPSHOT.into());

@@ -108,6 +108,10 @@ impl Facility {
         facility
     }
 
+    pub fn root_key(&self) -> fabric_trust::RootKey {
+        fabric_trust::RootKey::from_text(&self.founded.root_key).unwrap()
+    }
+
     pub fn folder(&self, name: &str) -> PathBuf {
         self.root.path().join(name)
     }

@@ -10,7 +10,7 @@ use fabric_control_core::state::{Change, Maintenance, Proposal, RequestId};
 use fabric_proto::Role;
 use fabric_schemas::Timestamp;
 use fabric_schemas::time::FacilityTime;
-use fabric_trust::Authority;
+use fabric_trust::{Authority, RootKey};
 
 use super::facility::{Facility, eventually};
 use crate::store::{backup, recovery};
@@ -35,12 +35,14 @@ async fn backup_after(folder: &Path, times: &[Timestamp]) -> Vec<u8> {
 }
 
 /// The facility's time after a restore from these.
-async fn restore(folder: &Path, backups: &[&Vec<u8>]) -> Timestamp {
+async fn restore(root: &RootKey, folder: &Path, backups: &[&Vec<u8>]) -> Timestamp {
     let files: Vec<_> = backups.iter().map(|it| Cursor::new(it.to_vec())).collect();
     let by = process(Role::Control, &name("c1"));
-    crate::restore(folder, files, &name("c1"), by).unwrap();
+    crate::restore(folder, files, Some(root), &name("c1"), by).unwrap();
     let restored = backup_after(folder, &[]).await;
-    backup::check(restored.as_slice()).unwrap().as_of
+    backup::last_change(restored.as_slice(), Some(root))
+        .unwrap()
+        .time
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -49,15 +51,15 @@ async fn a_restore_does_not_bring_back_a_time_that_has_been_corrected() {
     assert!(lab.any().cluster.sync().await);
     let (folder, scratch) = (lab.folder("c1"), tempfile::tempdir().unwrap());
     lab.stop("c1").await;
-    let now = Timestamp::now();
+    let (now, root) = (Timestamp::now(), &lab.root_key());
     let (soon, ahead) = (now.plus(YEAR), now.plus(5 * YEAR));
     let wrong = backup_after(&folder, &[ahead]).await;
     let corrected = backup_after(&folder, &[ahead, now]).await;
-    assert!(restore(&scratch.path().join("merged"), &[&corrected, &wrong]).await < soon);
+    assert!(restore(root, &scratch.path().join("merged"), &[&corrected, &wrong]).await < soon);
 
     // This restore is itself dated years ahead.
     let first = scratch.path().join("first");
-    assert!(restore(&first, &[&wrong]).await >= ahead);
+    assert!(restore(root, &first, &[&wrong]).await >= ahead);
     let corrected = backup_after(&first, &[now]).await;
-    assert!(restore(&scratch.path().join("second"), &[&corrected]).await < soon);
+    assert!(restore(root, &scratch.path().join("second"), &[&corrected]).await < soon);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fabric_schemas::{Code, Digest, MhsError, Name};
 
-use super::{BENCH_ROLE, Entry, Place, certified_key, malformed};
+use super::{BENCH_ROLE, Certified, Entry, Place, certified_key, malformed};
 use crate::{Bundle, Genesis, Seal};
 
 /// How many bench chains one export may hold.
@@ -69,29 +69,31 @@ impl<'a> PageSeals<'a> {
         Ok(stretch.head)
     }
 
-    /// Checks every seal, the one with the earliest receipt first.
-    pub fn finish(self, ca_pem: &str, heads: &mut BenchHeads) -> Result<(), MhsError> {
+    /// Checks every seal, the one with the earliest receipt first, and gives their signers.
+    pub fn finish(self, ca_pem: &str, heads: &mut BenchHeads) -> Result<Vec<Certified>, MhsError> {
         let mut stretches: Vec<_> = self.stretches.into_values().collect();
         stretches.sort_by_key(|stretch| stretch.first.map_or(u64::MAX, |place| place.seq));
+        let mut signers = Vec::new();
         for stretch in stretches {
-            stretch.check(self.genesis, ca_pem)?;
+            signers.push(stretch.check(self.genesis, ca_pem)?);
             let seal = stretch.seal;
             heads.insert(seal.chain, (seal.bench.clone(), seal.head_digest));
         }
         if heads.len() > MAX_CHAINS {
             return Err(malformed(format!("it has over {MAX_CHAINS} bench chains")));
         }
-        Ok(())
+        Ok(signers)
     }
 }
 
 impl ChainSegment<'_> {
-    fn check(&self, genesis: &Genesis, ca_pem: &str) -> Result<(), MhsError> {
+    fn check(&self, genesis: &Genesis, ca_pem: &str) -> Result<Certified, MhsError> {
         let (seal, bench) = (self.seal, &self.seal.bench);
         let invalid = |why: &str| self.fault(Code::SignatureInvalid, why);
-        let (name, role, key) =
+        let signer =
             certified_key(&seal.certificate, ca_pem).map_err(|error| invalid(&error.message))?;
-        if name != *bench || role != BENCH_ROLE {
+        let (name, role) = (&signer.name, &signer.role);
+        if name != bench || role != BENCH_ROLE {
             let why = format!("the certificate is that of {role} {name}, not of bench {bench}");
             return Err(invalid(&why));
         }
@@ -106,10 +108,10 @@ impl ChainSegment<'_> {
             let why = "receipts under it were altered, dropped, added or reordered";
             return Err(self.fault(Code::ChainBroken, why));
         }
-        if !seal.signature.verifies(&key, &seal.head_digest) {
+        if !seal.signature.verifies(&signer.key, &seal.head_digest) {
             return Err(invalid("the bench did not sign these receipts"));
         }
-        Ok(())
+        Ok(signer)
     }
 
     /// A seal fails as a whole, so the first receipt under it is the first that is in doubt.

@@ -7,7 +7,10 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, Digest, MhsError, ReceiptId, json};
 use serde_json::Value;
 
-use super::{Entry, Place, Proof, ProofKind, Verified, broken, read_receipt, truncated};
+use super::{
+    CONTROL_ROLE, Entry, Issuance, Place, Proof, ProofKind, Verified, broken, certified_key,
+    read_receipt, truncated,
+};
 use crate::Checkpoint;
 
 #[derive(Clone, Debug)]
@@ -26,6 +29,7 @@ enum WitnessKind {
         head: Head,
         /// An earlier export gives none.
         proof: Option<Proof>,
+        issuance: Issuance,
     },
 }
 
@@ -64,15 +68,23 @@ impl Witness {
             chain: earlier.chain,
             head: earlier.head,
             proof: None,
+            issuance: earlier.issuance,
         })
     }
 
     pub fn checkpoint(checkpoint: &Checkpoint, ca_pem: &str) -> Result<Self, MhsError> {
         let (statement, by) = (&checkpoint.statement, checkpoint.signer(ca_pem)?);
+        let signer = certified_key(&checkpoint.signature.certificate, ca_pem)?;
+        let mut issuance = signer.issuance;
+        if signer.role != CONTROL_ROLE {
+            // A bench repeats what a member told it, and that may have been under a revoked key.
+            issuance.generation = Default::default();
+        }
         Ok(Self(WitnessKind::Checkpoint {
             chain: statement.chain,
             head: statement.head,
             proof: Some(statement.proof(ProofKind::Witness, &by)),
+            issuance,
         }))
     }
 
@@ -80,6 +92,14 @@ impl Witness {
     pub(super) fn proof(&self) -> Option<Proof> {
         match &self.0 {
             WitnessKind::Checkpoint { proof, .. } => proof.clone(),
+            WitnessKind::Receipt { .. } => None,
+        }
+    }
+
+    /// Under which issuing key it is signed, and the last receipt that it vouches for.
+    pub(super) fn signed(&self) -> Option<(Issuance, u64)> {
+        match self.0 {
+            WitnessKind::Checkpoint { head, issuance, .. } => Some((issuance, head.seq)),
             WitnessKind::Receipt { .. } => None,
         }
     }

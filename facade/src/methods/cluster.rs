@@ -180,6 +180,38 @@ pub struct TimeSet {
     pub reason: Reason,
 }
 
+/// Gives the members in touch [a new issuing key](keys.md#rotate), and revokes all earlier ones.
+/// `labfabric ca rotate` makes the key. The result names who is `left_out`, and which benches are `away`.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RotateCa {
+    /// The root key has signed it
+    pub certificate_pem: String,
+    pub key_pem: String,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RotatedCa {
+    /// The new key's date.
+    pub revoked_before: Timestamp,
+    pub members: Vec<KeyHolder>,
+    /// Members that were not in touch, and must join again.
+    pub left_out: Vec<Name>,
+    pub benches: Vec<Name>,
+    /// Benches that have yet to hear of it.
+    pub away: Vec<Name>,
+}
+
+/// A member that has been given the issuing key.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct KeyHolder {
+    pub name: Name,
+    /// Where it was sent. The member that answered has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+}
+
 /// [Reloads](instruments.md#reloading) a bench's file. Only the bench's own endpoint serves it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReloadBench {}

@@ -48,6 +48,7 @@ pub struct Finder {
 /// A connection to a member that has proved its name.
 pub struct Found {
     pub name: Name,
+    /// The date of its issuing key.
     pub generation: Timestamp,
     pub address: String,
     pub channel: Channel,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
 use fabric_proto::pb::{Admission, Application};
-use fabric_schemas::{Code, MhsError};
-use fabric_trust::{Authority, Identity, JoinRequest, JoinToken, application};
+use fabric_schemas::{Code, Digest, MhsError, Timestamp};
+use fabric_trust::{Identity, JoinRequest, JoinToken, application};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -17,10 +17,10 @@ use crate::find::{Finder, Found};
 use crate::wire::JOIN_TIMEOUT;
 use crate::wire::joining_client::JoiningClient;
 use crate::wire::joining_server::Joining;
-use crate::{Discovery, LinkError, MemberService, wire};
+use crate::{Discovery, LinkError, MemberService, tls, wire};
 
 /// Waits for a member, spends the token and saves the identity in `dir`; for a control member,
-/// the [`Authority`] too. If it is interrupted, the same token or a new one works with the same `dir`.
+/// the issuing key too. If it is interrupted, the same token or a new one works with the same `dir`.
 pub async fn join(
     dir: &Path,
     token: &JoinToken,
@@ -57,6 +57,7 @@ pub async fn join_as(
     let (decisions, mut decision) = mpsc::channel(1);
     let applicant = Arc::new(Applicant {
         application: Mutex::new(application::to_join(token, &key)),
+        revoked_before: token.revoked_before,
         decisions,
     });
     let admission = tokio::select! {
@@ -72,12 +73,16 @@ pub async fn join_as(
 struct Applicant {
     /// Locked while a member is asked, so that they are asked in turn.
     application: Mutex<Application>,
+    revoked_before: Timestamp,
     decisions: mpsc::Sender<Result<Admission, MhsError>>,
 }
 
 impl Applicant {
     /// Returns only if this member could not decide.
     async fn apply(self: Arc<Self>, found: Found) -> String {
+        if found.generation < self.revoked_before {
+            return tls::REVOKED.to_owned();
+        }
         let application = self.application.lock().await;
         let mut client = JoiningClient::new(found.channel);
         let decision = match timeout(JOIN_TIMEOUT, client.join(application.clone())).await {
@@ -96,13 +101,14 @@ impl Applicant {
 /// What a member serves to a caller with no certificate.
 #[derive(Clone)]
 pub(crate) struct JoiningHandler {
-    pub authority: Authority,
+    /// The fingerprint of the root's certificate.
+    pub ca: Digest,
     pub service: Arc<dyn MemberService>,
 }
 
 impl JoiningHandler {
     fn verify(&self, request: Request<Application>) -> Result<JoinRequest, Status> {
-        let request = application::verify(request.into_inner(), self.authority.fingerprint());
+        let request = application::verify(request.into_inner(), self.ca);
         request.ok_or_else(|| {
             let message = "the application is malformed or not signed by its own key";
             wire::refuse(MhsError::new(Code::Unauthenticated, message))
@@ -126,10 +132,7 @@ impl Joining for JoiningHandler {
 
     async fn join(&self, request: Request<Application>) -> Result<Response<Admission>, Status> {
         let request = self.verify(request)?;
-        let certificate_pem = self.service.join(request).await.map_err(wire::refuse)?;
-        let admission = application::admit(&self.authority, certificate_pem);
-        admission
-            .map(Response::new)
-            .map_err(|error| Status::internal(error.to_string()))
+        let admission = self.service.join(request).await;
+        admission.map(Response::new).map_err(wire::refuse)
     }
 }

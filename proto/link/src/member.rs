@@ -31,7 +31,7 @@ use crate::wire::members_server::MembersServer;
 use crate::wire::{HANDSHAKE_TIMEOUT, JOIN_TIMEOUT, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT};
 use crate::{MemberService, Peers, version};
 use fabric_proto::Role;
-use fabric_trust::Authority;
+use fabric_trust::Peer;
 
 /// Connections that have proved no certificate yet. More wait in the listener's backlog.
 const MAX_ANONYMOUS_CONNECTIONS: usize = 128;
@@ -47,22 +47,15 @@ type Failure = Box<dyn Error + Send + Sync>;
 
 struct LinkPort {
     peers: Peers,
-    authority: Authority,
     service: Arc<dyn MemberService>,
     half_open: Arc<HalfOpen>,
 }
 
 /// Serves joiners, benches and other members until the token that `peers` holds is cancelled.
-pub async fn serve_member(
-    listener: TcpListener,
-    peers: Peers,
-    authority: Authority,
-    service: Arc<dyn MemberService>,
-) {
+pub async fn serve_member(listener: TcpListener, peers: Peers, service: Arc<dyn MemberService>) {
     let cancel = peers.0.cancel.clone();
     let port = Arc::new(LinkPort {
         peers,
-        authority,
         service,
         half_open: Arc::default(),
     });
@@ -99,14 +92,35 @@ impl LinkPort {
         if !version::is_agreed(stream.get_ref().1) {
             return Err("the caller named no link version".into());
         }
-        let (peers, service) = (self.peers.clone(), self.service.clone());
-        let Some(caller) = tls::peer(stream.get_ref().1)?.map(Arc::new) else {
-            let authority = self.authority.clone();
-            let server = JoiningServer::new(JoiningHandler { authority, service })
+        let own = &self.peers.0.identity;
+        let Some(shown) = tls::shown(stream.get_ref().1)? else {
+            let (ca, service) = (own.ca().fingerprint(), self.service.clone());
+            let server = JoiningServer::new(JoiningHandler { ca, service })
                 .max_decoding_message_size(MAX_APPLICATION_BYTES);
             return timeout(JOIN_TIMEOUT, serve_http2(stream, server, JOINER_STREAMS)).await?;
         };
         drop(anonymous_slot);
+        let caller = Arc::new(shown.holder()?);
+        // A bench is known by its own key, so it outlives the key that certified it.
+        let shut_out = async {
+            own.await_revocation(|| shown.generation).await;
+            if caller.role == Role::Bench && self.service.lists(&caller) {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            biased;
+            () = shut_out => Err(tls::REVOKED.into()),
+            served = self.serve_holder(stream, caller.clone()) => served,
+        }
+    }
+
+    async fn serve_holder(
+        &self,
+        stream: TlsStream<TcpStream>,
+        caller: Arc<Peer>,
+    ) -> Result<(), Failure> {
+        let (peers, service) = (self.peers.clone(), self.service.clone());
         match caller.role {
             Role::Bench => {
                 let server = BenchesServer::new(BenchHandler {

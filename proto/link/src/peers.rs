@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,6 +52,7 @@ pub(crate) struct Cluster {
 
 #[derive(Clone)]
 struct Lanes {
+    address: String,
     calls: MembersClient<Channel>,
     stops: MembersClient<Channel>,
 }
@@ -98,6 +100,11 @@ impl Peers {
         self.0.linked.names()
     }
 
+    /// Where this member's link to another leads.
+    pub fn address_of(&self, member: &Name) -> Option<String> {
+        self.0.linked.get(member).map(|lanes| lanes.address)
+    }
+
     /// This member's addresses, then the others'.
     pub fn addresses(&self) -> Vec<String> {
         let greeted = self.0.greeted.borrow();
@@ -139,15 +146,25 @@ impl Peers {
         let second = self.0.finder.dial_again(&found).await?;
         let (calls, on_calls) = self.meet(found.channel).await?;
         let (stops, on_stops) = self.meet(second).await?;
-        let _listed = self.0.linked.list(&found.name, Lanes { calls, stops });
+        let address = found.address.clone();
+        let _listed = self.0.linked.list(
+            &found.name,
+            Lanes {
+                address,
+                calls,
+                stops,
+            },
+        );
         tracing::info!(member = %found.name, address = found.address, "linked to a member");
-        let mut rosters = select(on_calls, on_stops);
+        // A member that has the new key is linked again at once, and raft repeats what was lost.
+        let revoked = self.0.identity.await_revocation(|| found.generation);
+        let mut rosters = pin!(select(on_calls, on_stops).take_until(revoked));
         while let Some(roster) = rosters.next().await {
             let roster = roster.map_err(|status| wire::explain(&status))?;
             let source = Source::Roster(found.name.clone());
             self.0.finder.learn(source, roster.addresses);
         }
-        Err("the member hung up".to_owned())
+        Err("the member hung up, or its issuing key was replaced".to_owned())
     }
 
     /// The stream has no end but an error, which is how a dead connection is noticed.

@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use ed25519_dalek::{SigningKey, VerifyingKey};
 use fabric_evidence::SealedBatch;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::pb::Admission;
 use fabric_proto::pb::cluster::{PeerRequest, Reply};
 use fabric_proto::reply::{BenchReply, MemberReply};
 use fabric_proto::{Appended, Hello, Question, Tail, Welcome};
@@ -64,12 +65,15 @@ pub trait BenchService: Send + Sync + 'static {
 /// caller gives up, unless it serves an urgent message.
 #[async_trait]
 pub trait MemberService: Send + Sync + 'static {
-    /// Checks the role and name against the secret's record, spends the secret and returns the
-    /// certificate as PEM. A repeat by the same key must succeed, and by another must not.
-    async fn join(&self, request: JoinRequest) -> Result<String, MhsError>;
+    /// Checks the role and name against the secret's record, spends the secret and admits the
+    /// joiner. A repeat by the same key must succeed, and by another must not.
+    async fn join(&self, request: JoinRequest) -> Result<Admission, MhsError>;
 
     /// The certificate of the bench that is registered with this key: a new one, if that is due.
     async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError>;
+
+    /// Whether the roster has this key under that name, now or as retired.
+    fn lists(&self, bench: &Peer) -> bool;
 
     async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError>;
 

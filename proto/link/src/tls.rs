@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_proto::Role;
-use fabric_schemas::{Digest, Timestamp};
-use fabric_trust::{Certificate, Identity, Peer, TrustError};
+use fabric_schemas::Digest;
+use fabric_trust::{Certificate, Identity, TrustError};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{CryptoProvider, ring, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
-use rustls::sign::{CertifiedKey, SigningKey};
+use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
     CertificateError, ClientConfig, CommonState, DigitallySignedStruct, DistinguishedName, Error,
@@ -21,6 +21,8 @@ use rustls::{
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::{FacilityClock, version};
+
+pub const REVOKED: &str = "its issuing key was revoked, by a rotation or a restore without it";
 
 /// Trusts control members under the CA with this fingerprint. A joiner has no `identity`.
 pub fn connector(
@@ -35,7 +37,7 @@ pub fn connector(
         .map_err(TrustError::certificate)?
         .dangerous()
         .with_custom_certificate_verifier(verifier);
-    let mut config = match shown.transpose()? {
+    let mut config = match shown {
         Some(shown) => builder.with_client_cert_resolver(shown),
         None => builder.with_no_client_auth(),
     };
@@ -48,7 +50,7 @@ pub fn connector(
 /// Accepts the facility's certificates, and callers with none, who may only join.
 pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor, TrustError> {
     let verifier = Verifier::new(identity.ca().fingerprint(), Some(identity.clone()), clock);
-    let shown = OwnCertificate::of(identity, &verifier.provider)?;
+    let shown = OwnCertificate::of(identity, &verifier.provider);
     let mut config = ServerConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
         .map_err(TrustError::certificate)?
@@ -59,41 +61,27 @@ pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor
     Ok(Arc::new(config).into())
 }
 
-/// Who is at the other end of a finished handshake, if they showed a certificate.
-pub fn peer(session: &CommonState) -> Result<Option<Peer>, TrustError> {
-    let shown = session.peer_certificates().and_then(<[_]>::first);
+/// What the other end of a finished handshake has proved, if it showed a certificate.
+pub fn shown(session: &CommonState) -> Result<Option<Certificate>, TrustError> {
+    let shown = session.peer_certificates().and_then(<[_]>::split_first);
     shown
-        .map(|der| Certificate::from_der(der)?.holder())
+        .map(|(der, rest)| Certificate::from_tls(der, rest))
         .transpose()
 }
 
-/// The generation that the member at the other end has proved.
-pub fn generation(session: &CommonState) -> Timestamp {
-    let shown = session.peer_certificates().and_then(<[_]>::first);
-    let shown = shown.and_then(|der| Certificate::from_der(der).ok());
-    shown
-        .map(|certificate| certificate.generation)
-        .unwrap_or_default()
-}
-
-/// Whichever certificate the identity has at the time of a handshake.
+/// Whichever certificate and key the identity has at the time of a handshake.
 #[derive(Debug)]
-struct OwnCertificate(Identity, Arc<dyn SigningKey>);
+struct OwnCertificate(Identity, Arc<CryptoProvider>);
 
 impl OwnCertificate {
-    fn of(identity: &Identity, provider: &CryptoProvider) -> Result<Arc<Self>, TrustError> {
-        let key = provider.key_provider.load_private_key(identity.tls_key()?);
-        Ok(Arc::new(Self(
-            identity.clone(),
-            key.map_err(TrustError::certificate)?,
-        )))
+    fn of(identity: &Identity, provider: &Arc<CryptoProvider>) -> Arc<Self> {
+        Arc::new(Self(identity.clone(), provider.clone()))
     }
 
     fn current(&self) -> Option<Arc<CertifiedKey>> {
-        Some(Arc::new(CertifiedKey::new(
-            self.0.tls_chain(),
-            self.1.clone(),
-        )))
+        let (chain, key) = self.0.tls_chain_and_key().ok()?;
+        let key = self.1.key_provider.load_private_key(key).ok()?;
+        Some(Arc::new(CertifiedKey::new(chain, key)))
     }
 }
 
@@ -134,17 +122,31 @@ impl Verifier {
         })
     }
 
-    fn roots(&self, chain: &[CertificateDer<'_>]) -> Result<RootCertStore, Error> {
-        let ca = chain.iter().find(|der| Digest::of_bytes(der) == self.ca);
-        let mut roots = RootCertStore::empty();
-        roots.add(ca.ok_or(CertificateError::UnknownIssuer)?.clone())?;
-        Ok(roots)
+    /// A certificate that leads to our root, and its issuer, as the one anchor for the check of its
+    /// dates and its purpose. Issuing keys end by revocation, so their own dates do not count.
+    fn read(
+        &self,
+        der: &CertificateDer<'_>,
+        rest: &[CertificateDer<'_>],
+    ) -> Result<(Certificate, RootCertStore), Error> {
+        let root = rest.last().filter(|it| Digest::of_bytes(it) == self.ca);
+        let root = root.ok_or(CertificateError::UnknownIssuer)?;
+        let certificate = Certificate::from_tls(der, rest);
+        let certificate = certificate.map_err(|_| CertificateError::BadEncoding)?;
+        Certificate::from_tls(root, &[])
+            .and_then(|root| certificate.check_issued_by(&root))
+            .map_err(|_| CertificateError::BadSignature)?;
+        let mut anchors = RootCertStore::empty();
+        anchors.add(match &certificate.issuer {
+            Some(issuer) => issuer.clone(),
+            None => root.clone().into_owned(),
+        })?;
+        Ok((certificate, anchors))
     }
 
     /// The holder's role, and the time to check its certificate at. Our time is a lower bound, and
     /// so is the time of issue under the CA's signature: the later one is nearer the truth.
-    fn claims(&self, der: &CertificateDer<'_>) -> Result<(Role, UnixTime), Error> {
-        let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
+    fn claims(&self, certificate: &Certificate) -> Result<(Role, UnixTime), Error> {
         let holder = certificate.holder();
         let role = holder.map_err(|_| CertificateError::BadEncoding)?.role;
         let now = self.clock.read().max(certificate.issued()).time;
@@ -153,16 +155,23 @@ impl Verifier {
         Ok((role, UnixTime::since_unix_epoch(now)))
     }
 
-    /// Takes the time and the generation from a valid certificate. A process that was long switched
-    /// off learns from the date that its own certificate is due. A member of an older generation
-    /// than one seen before is refused.
-    fn learn_from(&self, der: &CertificateDer<'_>, role: Role) -> Result<(), Error> {
-        let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
-        let own = self.own.as_ref().filter(|_| role == Role::Control);
-        if own.is_some_and(|own| !own.accept_generation(certificate.generation)) {
-            return Err(CertificateError::Revoked.into());
+    /// Takes the time and the revocations from a valid certificate. A process that was long switched
+    /// off learns from them that its own certificate is due.
+    ///
+    /// A member under a revoked issuing key is refused. A bench is not, because one that was away
+    /// must get its stops even while no quorum can renew its certificate. That certificate counts
+    /// for nothing, though: a member serves a bench only if the roster has the key that it proved.
+    fn learn_from(&self, certificate: &Certificate, role: Role) -> Result<(), Error> {
+        let own = self.own.as_ref();
+        let is_revoked = match role {
+            Role::Control => own.is_some_and(|own| !own.accept_member(certificate)),
+            Role::Bench => own.is_some_and(|own| certificate.generation < own.revoked_before()),
+        };
+        match (is_revoked, role) {
+            (true, Role::Control) => return Err(CertificateError::Revoked.into()),
+            (true, Role::Bench) => {}
+            (false, _) => self.clock.advance_to(certificate.issued()),
         }
-        self.clock.advance_to(certificate.issued());
         Ok(())
     }
 }
@@ -204,14 +213,14 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         _host_time: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let roots = self.roots(chain)?;
-        let (Role::Control, now) = self.claims(certificate)? else {
+        let (shown, roots) = self.read(certificate, chain)?;
+        let (Role::Control, now) = self.claims(&shown)? else {
             return Err(CertificateError::InvalidPurpose.into());
         };
         let algorithms = self.provider.signature_verification_algorithms.all;
         let parsed = ParsedCertificate::try_from(certificate)?;
         verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &[], now, algorithms)?;
-        self.learn_from(certificate, Role::Control)?;
+        self.learn_from(&shown, Role::Control)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -233,14 +242,14 @@ impl ClientCertVerifier for Verifier {
         chain: &[CertificateDer<'_>],
         _host_time: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let roots = self.roots(chain)?;
-        let (role, now) = self.claims(certificate)?;
+        let (shown, roots) = self.read(certificate, chain)?;
+        let (role, now) = self.claims(&shown)?;
         let verified =
             WebPkiClientVerifier::builder_with_provider(roots.into(), self.provider.clone())
                 .build()
                 .map_err(|error| Error::General(error.to_string()))?
                 .verify_client_cert(certificate, &[], now)?;
-        self.learn_from(certificate, role).map(|()| verified)
+        self.learn_from(&shown, role).map(|()| verified)
     }
 
     handshake_signatures!();
@@ -248,7 +257,7 @@ impl ClientCertVerifier for Verifier {
 
 #[cfg(test)]
 mod tests {
-    use fabric_schemas::Name;
+    use fabric_schemas::{Name, Timestamp};
 
     use super::*;
     use fabric_trust::Authority;
@@ -262,10 +271,10 @@ mod tests {
         };
         let (ours, theirs) = (member(), member());
         let verifier = Verifier::new(ours.ca().fingerprint(), None, FacilityClock::new(now));
-        let chain = [theirs.ca().der.clone(), ours.ca().der.clone()];
         let (host, host_time) = (ServerName::try_from("any").unwrap(), UnixTime::now());
         for (identity, trusted) in [(&ours, true), (&theirs, false)] {
-            let shown = &identity.tls_chain()[0];
+            let (own, _) = identity.tls_chain_and_key().unwrap();
+            let (shown, chain) = (&own[0], [own[1].clone(), ours.ca().der.clone()]);
             let as_server = verifier.verify_server_cert(shown, &chain, &host, &[], host_time);
             let as_client = verifier.verify_client_cert(shown, &chain, host_time);
             assert_eq!((as_server.is_ok(), as_client.is_ok()), (trusted, trusted));

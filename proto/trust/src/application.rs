@@ -70,12 +70,13 @@ pub fn verify(application: Application, ca: Digest) -> Option<JoinRequest> {
 
 /// The answer to a joiner that has been given this certificate.
 pub fn admit(authority: &Authority, certificate_pem: String) -> Result<Admission, TrustError> {
-    // The CA's key follows the role that was certified, not the one that was claimed.
+    // The issuing key follows the role that was certified, not the one that was claimed.
     let holder = Certificate::from_pem(&certificate_pem)?.holder()?;
     Ok(Admission {
         certificate_pem,
         ca_pem: authority.ca_pem().to_owned(),
-        ca_key_pem: (holder.role == Role::Control).then(|| authority.key_pem()),
+        issuer_pem: authority.certificate_pem().to_owned(),
+        issuing_key_pem: (holder.role == Role::Control).then(|| authority.key_pem()),
     })
 }
 
@@ -92,13 +93,14 @@ pub fn accept(
         invited_at: token.issued_at,
     };
     let ca_pem = &admission.ca_pem;
-    let identity = Identity::assemble(key, &admission.certificate_pem, ca_pem, invitation)?;
+    let identity = Identity::assemble(key, None, &admission.certificate_pem, ca_pem, invitation)?;
     if !identity.is_named_by(token) {
         let cause = "it is not the one that the token names";
         return Err(TrustError::certificate(cause));
     }
     if token.role == Role::Control {
-        Authority::from_pem(ca_pem, admission.ca_key_pem())?.save(dir)?;
+        Authority::from_pem(ca_pem, &admission.issuer_pem, admission.issuing_key_pem())?
+            .save(dir)?;
     }
     identity.save(dir)?;
     Ok(identity)

@@ -17,11 +17,15 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use crate::{Certificate, JoinToken, Peer, TrustError, key_file, spare};
+use crate::{Authority, Certificate, JoinToken, Peer, TrustError, key_file, spare};
 
 const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
-/// One Ed25519 key opens links and seals evidence. It never leaves its holder.
+/// The roster lists a process by one Ed25519 key, which never leaves its holder. A bench opens links
+/// and seals evidence with it.
+///
+/// A member's raft id comes from that key, but it links and signs with one that it replaces with
+/// each certificate. Certificates are public, so the thief of a lasting key could use the new one too.
 #[derive(Clone)]
 pub struct Identity(Arc<Inner>);
 
@@ -43,16 +47,27 @@ pub(crate) struct Invitation {
 /// The part of an identity that changes while the process runs.
 struct Current {
     certificate: Certificate,
-    /// When the facility was last restored from a backup, by the newest member's certificate seen.
-    /// Members of older generations were left behind by that restore, and are refused.
-    generation: Timestamp,
+    /// The key that it certifies.
+    key: SigningKey,
+    /// By the newest member's certificate seen. Members under an issuing key of an earlier date were
+    /// left behind by a rotation or a restore, and are refused.
+    revoked_before: Timestamp,
+}
+
+impl Current {
+    fn is_outdated(&self) -> bool {
+        self.certificate.revoked_before < self.revoked_before
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     certificate_pem: String,
+    /// Absent if the certificate is for the listed key.
+    certified_key: Option<[u8; 32]>,
     ca_pem: String,
-    generation: Timestamp,
+    #[serde(rename = "generation")]
+    revoked_before: Timestamp,
     #[serde(flatten)]
     invitation: Invitation,
 }
@@ -64,17 +79,20 @@ impl Identity {
 
     pub(crate) fn assemble(
         key: SigningKey,
+        certified_key: Option<SigningKey>,
         certificate_pem: &str,
         ca_pem: &str,
         invitation: Invitation,
     ) -> Result<Self, TrustError> {
-        let ca = Certificate::from_pem(ca_pem)?;
-        let certificate = check_certificate(&key, certificate_pem, &ca)?;
+        let ca = Certificate::root_in(ca_pem)?;
+        let certified_key = certified_key.unwrap_or_else(|| key.clone());
+        let certificate = check_certificate(&key, &certified_key, certificate_pem, &ca)?;
         Ok(Self(Arc::new(Inner {
             holder: certificate.holder()?,
             current: watch::Sender::new(Current {
-                generation: certificate.generation,
+                revoked_before: certificate.revoked_before,
                 certificate,
+                key: certified_key,
             }),
             key,
             ca,
@@ -86,6 +104,7 @@ impl Identity {
     pub fn with_key(&self, key: SigningKey, certificate_pem: &str) -> Result<Self, TrustError> {
         Self::assemble(
             key,
+            None,
             certificate_pem,
             self.ca_pem(),
             self.0.invitation.clone(),
@@ -102,12 +121,13 @@ impl Identity {
         let key = key.map_err(key_file::damaged(&dir.join(Self::KEY_FILE)))?;
         let identity = Self::assemble(
             key,
+            stored.certified_key.map(SigningKey::from),
             &stored.certificate_pem,
             &stored.ca_pem,
             stored.invitation,
         );
         let identity = identity.map_err(key_file::damaged(&path))?;
-        identity.accept_generation(stored.generation);
+        identity.revoke_before(stored.revoked_before);
         Ok(Some(identity))
     }
 
@@ -123,17 +143,18 @@ impl Identity {
     }
 
     fn save_current(&self, dir: &Path) -> Result<(), TrustError> {
-        let generation = self.0.current.borrow().generation;
+        let (key, certificate_pem) = self.signer();
         let stored = Stored {
-            certificate_pem: self.certificate_pem(),
+            certificate_pem,
+            certified_key: (key != self.0.key).then(|| key.to_bytes()),
             ca_pem: self.ca_pem().to_owned(),
-            generation,
+            revoked_before: self.revoked_before(),
             invitation: self.0.invitation.clone(),
         };
         key_file::write_json(dir, Self::FILE, &stored)
     }
 
-    /// Saves each new certificate and generation from the moment of this call. It never ends.
+    /// Saves each new certificate and revocation from the moment of this call. It never ends.
     pub fn keep_saved(&self, dir: &Path) -> impl Future<Output = ()> + use<> {
         let (identity, dir, mut changes) =
             (self.clone(), dir.to_owned(), self.0.current.subscribe());
@@ -141,7 +162,7 @@ impl Identity {
             while changes.changed().await.is_ok() {
                 let (identity, dir) = (identity.clone(), dir.clone());
                 if let Ok(Err(error)) = spawn_blocking(move || identity.save_current(&dir)).await {
-                    tracing::error!(%error, "a new certificate or generation could not be saved");
+                    tracing::error!(%error, "a new certificate or revocation could not be saved");
                     sleep(SAVE_AGAIN_AFTER).await;
                     changes.mark_changed();
                 }
@@ -149,35 +170,79 @@ impl Identity {
         }
     }
 
-    /// Uses this certificate from now on, if it is newer. The key stays, and so does its chain.
+    /// A bench uses this certificate from now on, if it is newer.
     pub fn adopt(&self, certificate_pem: &str) -> Result<(), TrustError> {
-        let certificate = check_certificate(&self.0.key, certificate_pem, &self.0.ca)?;
-        if certificate.issued() > self.issued() {
-            tracing::info!(until = %certificate.expires_at, "the certificate has been renewed");
-            self.0
-                .current
-                .send_modify(|current| current.certificate = certificate);
+        let key = &self.0.key;
+        let certificate = check_certificate(key, key, certificate_pem, &self.0.ca)?;
+        if certificate.revoked_before < self.revoked_before() {
+            let cause = "it is from before the latest issuing key was revoked";
+            return Err(TrustError::certificate(cause));
+        }
+        let rank = |it: &Certificate| (it.revoked_before, it.generation, it.issued());
+        if rank(&certificate) > rank(&self.certificate()) {
+            self.replace(certificate, key.clone());
         }
         Ok(())
     }
 
-    /// Remembers a member's generation if it is the newest. False if it is older than one seen.
-    pub fn accept_generation(&self, generation: Timestamp) -> bool {
-        self.0.current.send_if_modified(|current| {
-            let is_newer = generation > current.generation;
-            current.generation = current.generation.max(generation);
-            is_newer
-        });
-        generation >= self.0.current.borrow().generation
+    /// A member certifies a new key for itself, if its certificate needs renewing. False if not.
+    pub fn renew(&self, authority: &Authority, now: FacilityTime) -> Result<bool, TrustError> {
+        if !authority.would_renew(&self.certificate(), now) {
+            return Ok(false);
+        }
+        let (listed, key) = (self.0.key.verifying_key(), new_key());
+        let pem = authority.issue_as(self.role(), self.name(), &listed, &key.verifying_key(), now);
+        self.replace(Certificate::from_pem(&pem?)?, key);
+        Ok(true)
     }
 
-    /// Waits until a member shows a later generation than this one, and gives that.
-    pub async fn await_later_generation(&self, generation: Timestamp) -> Timestamp {
-        let mut changes = self.0.current.subscribe();
-        let later = changes
-            .wait_for(|current| current.generation > generation)
-            .await;
-        later.map_or(generation, |current| current.generation)
+    fn replace(&self, certificate: Certificate, key: SigningKey) {
+        tracing::info!(until = %certificate.expires_at, "the certificate has been renewed");
+        self.0.current.send_modify(|current| {
+            current.revoked_before = current.revoked_before.max(certificate.revoked_before);
+            (current.certificate, current.key) = (certificate, key);
+        });
+    }
+
+    /// Refuses, for good, members under issuing keys of an earlier date.
+    pub fn revoke_before(&self, date: Timestamp) {
+        self.0.current.send_if_modified(|current| {
+            let is_news = date > current.revoked_before;
+            current.revoked_before = current.revoked_before.max(date);
+            is_news
+        });
+    }
+
+    pub fn revoked_before(&self) -> Timestamp {
+        self.0.current.borrow().revoked_before
+    }
+
+    /// Learns what a member's verified certificate says is revoked. False if that certificate is.
+    pub fn accept_member(&self, certificate: &Certificate) -> bool {
+        self.revoke_before(certificate.revoked_before);
+        certificate.generation >= self.revoked_before()
+    }
+
+    /// Waits until the generation that a peer has proved is revoked, and gives the date of its successor.
+    pub async fn await_revocation(&self, generation: impl Fn() -> Timestamp) -> Timestamp {
+        self.until(|it| it.revoked_before > generation()).await
+    }
+
+    /// The same for its own certificate.
+    pub async fn await_own_revocation(&self) -> Timestamp {
+        self.until(|it| it.revoked_before > it.certificate.generation)
+            .await
+    }
+
+    /// Waits until its certificate tells of the latest revocation.
+    pub async fn await_renewal(&self) {
+        self.until(|it| !it.is_outdated()).await;
+    }
+
+    async fn until(&self, holds: impl FnMut(&Current) -> bool) -> Timestamp {
+        // It cannot fail, because `self` holds the sender.
+        drop(self.0.current.subscribe().wait_for(holds).await);
+        self.revoked_before()
     }
 
     /// The key is on disk before a member certifies it, so an interrupted join can be repeated.
@@ -208,6 +273,13 @@ impl Identity {
         EndpointId::of(self.facility())
     }
 
+    /// The key that its certificate certifies now, and that certificate as PEM.
+    pub fn signer(&self) -> (SigningKey, String) {
+        let current = self.0.current.borrow();
+        (current.key.clone(), current.certificate.pem.clone())
+    }
+
+    /// The key under which the roster lists it. A member signs with [`Self::signer`] instead.
     pub fn signing_key(&self) -> &SigningKey {
         &self.0.key
     }
@@ -234,12 +306,8 @@ impl Identity {
     }
 
     pub fn is_due(&self, now: impl Into<FacilityTime>) -> bool {
-        self.certificate().is_due(now)
-    }
-
-    /// The generation in a member's own certificate.
-    pub fn generation(&self) -> Timestamp {
-        self.certificate().generation
+        let current = self.0.current.borrow();
+        current.is_outdated() || current.certificate.is_due(now)
     }
 
     /// Whether the token names this facility, role and name.
@@ -260,7 +328,7 @@ impl Identity {
         self.0.invitation.invited_at
     }
 
-    fn certificate(&self) -> Certificate {
+    pub fn certificate(&self) -> Certificate {
         self.0.current.borrow().certificate.clone()
     }
 
@@ -273,14 +341,20 @@ impl Identity {
         &self.0.invitation.seeds
     }
 
-    /// The chain includes the CA, of which a joiner has only the fingerprint.
-    pub fn tls_chain(&self) -> Vec<CertificateDer<'static>> {
-        vec![self.certificate().der, self.0.ca.der.clone()]
-    }
-
-    pub fn tls_key(&self) -> Result<PrivateKeyDer<'static>, TrustError> {
-        let der = self.0.key.to_pkcs8_der().map_err(TrustError::certificate)?;
-        Ok(PrivatePkcs8KeyDer::from(der.as_bytes().to_vec()).into())
+    /// The chain ends with the root, of which a joiner has only the fingerprint.
+    pub fn tls_chain_and_key(
+        &self,
+    ) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), TrustError> {
+        let current = self.0.current.borrow();
+        let mut chain = vec![current.certificate.der.clone()];
+        chain.extend(current.certificate.issuer.clone());
+        chain.push(self.0.ca.der.clone());
+        let der = current
+            .key
+            .to_pkcs8_der()
+            .map_err(TrustError::certificate)?;
+        let key = PrivatePkcs8KeyDer::from(der.as_bytes().to_vec());
+        Ok((chain, key.into()))
     }
 }
 
@@ -291,13 +365,16 @@ impl fmt::Debug for Identity {
 }
 
 fn check_certificate(
-    key: &SigningKey,
+    listed: &SigningKey,
+    certified: &SigningKey,
     pem: &str,
     ca: &Certificate,
 ) -> Result<Certificate, TrustError> {
     let certificate = Certificate::from_pem(pem)?;
     certificate.check_issued_by(ca)?;
-    if certificate.holder()?.key != key.verifying_key() {
+    if certificate.holder()?.key != listed.verifying_key()
+        || certificate.key()? != certified.verifying_key()
+    {
         return Err(TrustError::certificate("it certifies another key"));
     }
     Ok(certificate)

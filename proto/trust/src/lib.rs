@@ -2,6 +2,7 @@
 //!
 //! An operator makes a [`JoinToken`]. The joiner turns it into a signed [`application`], and a
 //! member's [`Authority`] answers with a certificate, which becomes the joiner's [`Identity`].
+//! The [`RootKey`] stays with a person, and certifies the issuing key that an authority holds.
 //! This crate reads and writes key files, and opens no socket.
 
 pub mod application;
@@ -10,6 +11,8 @@ mod certificate;
 mod error;
 mod identity;
 pub mod key_file;
+pub mod proof;
+mod root;
 pub mod spare;
 mod token;
 
@@ -18,4 +21,5 @@ pub use self::authority::Authority;
 pub use self::certificate::{Certificate, Peer};
 pub use self::error::TrustError;
 pub use self::identity::Identity;
+pub use self::root::{BackupRecipient, RootKey};
 pub use self::token::JoinToken;

@@ -26,6 +26,9 @@ pub struct JoinToken {
     pub name: Name,
     pub issued_at: Timestamp,
     pub seeds: Vec<String>,
+    /// Nor does the secret go to a member under an issuing key of an earlier date.
+    #[serde(default)]
+    pub revoked_before: Timestamp,
     pub(crate) secret: Secret,
 }
 
@@ -59,6 +62,7 @@ impl JoinToken {
             name,
             issued_at,
             seeds,
+            revoked_before: authority.revoked_before(),
             secret: Secret(BASE64URL.encode(random_bytes::<24>())),
         }
     }

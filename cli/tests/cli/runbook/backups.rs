@@ -14,9 +14,9 @@ const VERIFY: &str = "evidence verify record.jsonl --trust ca.pem --witness mond
 impl Operator {
     /// Restores on `machine`, and turns to the new member with the new token.
     pub(super) fn restore(&mut self, machine: &str) -> Running {
-        self.types(
+        self.brings_root_key(machine).types(
             machine,
-            "restore --from facility.backup --dir new --advertise c1.lab.example:7401",
+            "restore --from facility.backup --root-key root.key --dir new --advertise c1.lab.example:7401",
         )
         .success();
         self.turn_to_restored(machine, "new")
@@ -161,17 +161,22 @@ fn the_last_member_of_a_lost_quorum_gives_a_backup_and_a_damaged_one_restores_no
     let whole = fs::read(folder.join("facility.backup")).unwrap();
     let mut flipped = whole.clone();
     flipped[whole.len() / 2] ^= 1;
-    let newer = [b"labfabric backup 9", &whole[18..]].concat();
+    let line = "restore --from facility.backup --dir new";
+    operator.types("c2", line).assert_failed(1, "--root-key");
+    operator
+        .types("c2", &format!("{line} --root-key ca.pem"))
+        .assert_failed(1, "not a root key");
+    operator.brings_root_key("c2");
     let damages: [(&[u8], _); 4] = [
         (&whole[..whole.len() - 1], "cut short"),
         (&flipped, "damaged"),
-        (&newer, "format 9"),
+        (b"labfabric backup 9\n", "format 9"),
         (b"notes\n", "did not write this"),
     ];
     for (bytes, cause) in damages {
         fs::write(folder.join("damaged"), bytes).unwrap();
         operator
-            .types("c2", "restore --from damaged --dir new")
+            .types("c2", "restore --from damaged --root-key root.key --dir new")
             .assert_failed(1, cause);
         assert!(!folder.join("new/data").exists());
     }
@@ -246,7 +251,8 @@ fn a_members_disk_that_turns_up_after_a_restore_adds_what_only_it_holds() {
     restored.terminate().success();
     let survivor = "backup --config control.toml --out ../spare/survivor.backup";
     operator.types("c1", survivor).success();
-    let merge = "restore --from facility.backup --from survivor.backup --dir merged";
+    let merge =
+        "restore --from facility.backup --from survivor.backup --root-key root.key --dir merged";
     let merged = operator.types("spare", merge);
     assert!(
         merged.code == Some(0) && merged.stderr.is_empty(),

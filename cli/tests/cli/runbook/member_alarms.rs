@@ -143,7 +143,11 @@ fn a_file_of_which_nobody_has_a_copy_is_an_alarm_until_it_is_put_back_or_given_u
     assert_ne!(operator.types("c1", &download).code, Some(0));
     operator.until_alarm(&name);
     operator
-        .types("c1", "restore --from facility.backup --dir unpacked")
+        .brings_root_key("c1")
+        .types(
+            "c1",
+            "restore --from facility.backup --root-key root.key --dir unpacked",
+        )
         .success();
     fs::copy(folder.join("unpacked").join(&name), folder.join("copied")).unwrap();
     fs::rename(folder.join("copied"), &file).unwrap();

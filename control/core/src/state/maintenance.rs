@@ -33,6 +33,8 @@ pub enum Maintenance {
     Report(Arc<serde_json::Value>),
     SetTime(Timestamp),
     HandOver(Box<HandOver>),
+    /// Revokes the issuing keys of an earlier date.
+    Revoke(Timestamp),
 }
 
 impl State {
@@ -76,6 +78,15 @@ impl State {
             Maintenance::Set(settings) => self.alter_facility(effects)?.settings = settings,
             Maintenance::SetTime(time) => self.set_time(time, effects),
             Maintenance::HandOver(hand_over) => return self.hand_over(*hand_over, effects),
+            Maintenance::Revoke(date) if date <= self.facility()?.revoked_before => {
+                return Ok(Outcome::Unchanged);
+            }
+            Maintenance::Revoke(date) => {
+                self.alter_facility(effects)?.revoked_before = date;
+                // A member's join token would fetch the new key, and a thief may have made one.
+                Arc::make_mut(&mut self.roster).invitations.clear();
+                effects.changed.insert(RowKey::Roster);
+            }
             Maintenance::Archive(head) if head.seq <= self.facility()?.archived.seq => {
                 return Ok(Outcome::Unchanged);
             }

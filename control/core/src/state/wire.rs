@@ -147,6 +147,7 @@ oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
     Report(report),
     SetTime(time),
     HandOver(hand_over),
+    Revoke(date),
 });
 message!(HandOver => entry::HandOver { bench, key, former, is_from_journal });
 

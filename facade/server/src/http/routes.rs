@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, Query, RawQuery, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use fabric_schemas::{Code, DeviceId, EndpointId, MHS_VERSION, MhsError, Object};
@@ -127,13 +127,18 @@ pub async fn schema(
         .into_response())
 }
 
-pub async fn backup(State(site): State<Arc<Site>>, bearer: Bearer) -> Result<Response, Refusal> {
+pub async fn backup(
+    State(site): State<Arc<Site>>,
+    bearer: Bearer,
+    RawQuery(query): RawQuery,
+) -> Result<Response, Refusal> {
     let by = &bearer.arrival.caller.principal;
     if !by.is_operator() {
         let error = MhsError::new(Code::Forbidden, "only an operator may take a backup");
         return Err(error.reason("operator_required").into());
     }
-    let parts = site.dispatcher.endpoint.backup(by).await?;
+    let with_summary = query.as_deref() == Some("summary=true");
+    let parts = site.dispatcher.endpoint.backup(by, with_summary).await?;
     let headers = [(header::CONTENT_TYPE, "application/octet-stream")];
     Ok((headers, Body::from_stream(parts)).into_response())
 }

@@ -6,7 +6,8 @@ use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_evidence::{DEFAULT_PAGE_RECEIPTS, MAX_PAGE_RECEIPTS};
 use fabric_facade::invalid_param;
 use fabric_facade::methods::{ExportEvidence, VerifyEvidence, VerifyFault, VerifyReport};
-use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, ReceiptId, json};
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, ReceiptId, Timestamp, json};
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
@@ -42,10 +43,14 @@ impl Serve for VerifyEvidence {
             return Err(MhsError::new(Code::UnsupportedFeature, message)
                 .remedy("Send `bundle`, or run `labfabric evidence verify` on the file."));
         }
-        let verifier = Verifier::new(call.endpoint.ca_pem())?;
+        let mut verifier = Verifier::new(call.endpoint.ca_pem())?;
         let report = match self.bundle.map(Bundle::deserialize) {
             None => verify_own(call, self.device_id, verifier).await?,
             Some(Ok(bundle)) => {
+                let revoked_before = call.endpoint.revoked_before();
+                if revoked_before > Timestamp::default() && !is_recorded(call, &bundle).await {
+                    verifier.revoke_before(revoked_before);
+                }
                 let tally = Tally::starting_with(&bundle);
                 tally.report(check(verifier, bundle).await?.0.finish())
             }
@@ -57,6 +62,27 @@ impl Serve for VerifyEvidence {
         };
         Ok(report.into())
     }
+}
+
+/// Whether the endpoint's own record passes through the end of this page. If so, the page is
+/// genuine even if the key that signed it has been revoked since.
+async fn is_recorded(call: &Call<'_>, page: &Bundle) -> bool {
+    let read = |receipt: &RawJson| serde_json::from_str::<Receipt>(receipt.get()).ok();
+    let Some(last) = page.receipts.last().and_then(read) else {
+        return false;
+    };
+    let is_of_bench = page.genesis.genesis_document.bench.is_some();
+    let query = ExportQuery {
+        device_id: is_of_bench.then_some(last.device_id),
+        since_receipt: Some(last.receipt_id),
+        limit: 1,
+        sign: false,
+    };
+    let Ok(next) = call.endpoint.export(query).await else {
+        return false;
+    };
+    let link = next.receipts.first().and_then(|it| read(it)?.evidence);
+    link.map_or(next.head_digest, |link| link.prev_digest) == page.head_digest
 }
 
 async fn verify_own(

@@ -30,8 +30,8 @@ pub enum DialError {
     OtherVersion,
     #[error("it belongs to another facility")]
     OtherFacility,
-    #[error("it is from before the facility was restored from a backup")]
-    OlderGeneration,
+    #[error("{}", tls::REVOKED)]
+    Revoked,
     #[error("it did not answer the TLS handshake")]
     Silent,
     #[error("{0}")]
@@ -65,9 +65,9 @@ async fn shake_hands(
 ) -> Result<Found, DialError> {
     let host = ServerName::from(tcp.peer_addr()?.ip());
     let stream = connector.connect(host, tcp).await?;
-    let member = tls::peer(stream.get_ref().1).map_err(io::Error::other)?;
-    let member = member.ok_or(io::Error::from(io::ErrorKind::PermissionDenied))?;
-    let generation = tls::generation(stream.get_ref().1);
+    let shown = tls::shown(stream.get_ref().1).map_err(io::Error::other)?;
+    let shown = shown.ok_or(io::Error::from(io::ErrorKind::PermissionDenied))?;
+    let member = shown.holder().map_err(io::Error::other)?;
     if !version::is_agreed(stream.get_ref().1) {
         return Err(DialError::OtherVersion);
     }
@@ -89,7 +89,7 @@ async fn shake_hands(
         .map_err(io::Error::other)?;
     Ok(Found {
         name: member.name,
-        generation,
+        generation: shown.generation,
         address: address.to_owned(),
         channel,
     })
@@ -100,7 +100,7 @@ impl From<io::Error> for DialError {
         use rustls::Error::{AlertReceived, InvalidCertificate};
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(InvalidCertificate(CertificateError::UnknownIssuer)) => Self::OtherFacility,
-            Some(InvalidCertificate(CertificateError::Revoked)) => Self::OlderGeneration,
+            Some(InvalidCertificate(CertificateError::Revoked)) => Self::Revoked,
             Some(AlertReceived(AlertDescription::NoApplicationProtocol)) => Self::OtherVersion,
             _ => Self::Failed(wire::root_cause(&error)),
         }

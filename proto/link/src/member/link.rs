@@ -16,7 +16,7 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name, Timestamp, json};
-use fabric_trust::Peer;
+use fabric_trust::{Identity, Peer, proof};
 use futures::StreamExt;
 use futures::stream::{BoxStream, once};
 use parking_lot::Mutex;
@@ -183,6 +183,15 @@ impl BenchLink {
             Reply::Head(reply) => Some(Wire::from_wire(reply)),
             _ => None,
         };
+        self.ask(LaneKind::Calls, request, false, deadline, pick)
+            .await
+    }
+
+    /// Shows the bench this member's present certificate. It returns once the bench refuses the
+    /// issuing keys which that revokes, and has renewed its own.
+    pub async fn prove(&self, own: &Identity, deadline: Instant) -> Result<(), MhsError> {
+        let request = Request::Prove(proof::prove(own, &self.peer().key));
+        let pick = |reply| matches!(reply, Reply::Proved(_)).then_some(Ok(()));
         self.ask(LaneKind::Calls, request, false, deadline, pick)
             .await
     }

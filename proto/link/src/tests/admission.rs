@@ -120,7 +120,7 @@ async fn a_key_is_certified_only_for_its_holder() {
             .await
             .unwrap()
             .into_inner()
-            .ca_key_pem,
+            .issuing_key_pem,
         None
     );
 }

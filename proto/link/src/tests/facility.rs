@@ -121,15 +121,10 @@ impl Facility {
         let (listener, address) = listen().await;
         let (local, cancel) = (listener.local_addr().unwrap(), CancellationToken::new());
         let (authority, clock) = (self.authority.clone(), self.clock.clone());
-        let script = ScriptedMember::new(authority.clone(), clock.clone());
+        let script = ScriptedMember::new(authority, clock.clone());
         let peers = Peers::start(identity, clock, discovery, local, advertise, cancel.clone());
         let peers = peers.unwrap();
-        tokio::spawn(serve_member(
-            listener,
-            peers.clone(),
-            authority,
-            script.clone(),
-        ));
+        tokio::spawn(serve_member(listener, peers.clone(), script.clone()));
         Member {
             address,
             script,

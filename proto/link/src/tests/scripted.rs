@@ -154,7 +154,7 @@ impl MemberService for ScriptedMember {
         0
     }
 
-    async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
+    async fn join(&self, request: JoinRequest) -> Result<fabric_proto::pb::Admission, MhsError> {
         let valid = self.secrets.send_if_modified(|secrets| {
             let spender = secrets.get_mut(&request.secret_digest);
             spender.is_some_and(|key| *key.get_or_insert(request.key) == request.key)
@@ -164,7 +164,8 @@ impl MemberService for ScriptedMember {
         }
         drop(self.gate.read().await);
         let (role, name, now) = (request.role, &request.name, self.clock.read());
-        Ok(self.authority.issue(role, name, &request.key, now).unwrap())
+        let certificate = self.authority.issue(role, name, &request.key, now);
+        Ok(fabric_trust::application::admit(&self.authority, certificate.unwrap()).unwrap())
     }
 
     async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
@@ -172,6 +173,10 @@ impl MemberService for ScriptedMember {
             .authority
             .issue(Role::Bench, bench, key, self.clock.read())
             .unwrap())
+    }
+
+    fn lists(&self, bench: &Peer) -> bool {
+        bench.name == "b1"
     }
 
     /// Seven receipts are archived, and there is nothing to inherit.

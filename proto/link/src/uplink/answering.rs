@@ -12,7 +12,9 @@ use fabric_proto::wire::{Wire, WireError, field};
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use fabric_trust::proof;
 use futures::{Stream, StreamExt};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -23,8 +25,8 @@ use tonic::{Response, Status, Streaming};
 use super::replies::Replies;
 use super::{Bench, Client, MAX_OPEN_CALLS};
 use crate::find::{Found, Source};
-use crate::wire::{HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES};
-use crate::{Timing, wire};
+use crate::wire::{HANDSHAKE_TIMEOUT, JOIN_TIMEOUT, MAX_FRAME_BYTES};
+use crate::{Timing, tls, wire};
 
 /// The time that a tail gets once its answer is ready, even if the call's deadline has passed.
 const TAIL_WITHIN: Duration = Duration::from_millis(500);
@@ -32,6 +34,8 @@ const TAIL_WITHIN: Duration = Duration::from_millis(500);
 struct Link {
     bench: Arc<Bench>,
     member: Name,
+    /// The date of the latest issuing key that the member has proved.
+    generation: Mutex<Timestamp>,
     id: u64,
     /// The zero of the clock that this link's frames carry.
     epoch: Instant,
@@ -44,6 +48,7 @@ pub async fn link(bench: Arc<Bench>, found: Found) -> String {
     let link = Arc::new(Link {
         bench,
         member: found.name.clone(),
+        generation: Mutex::new(found.generation),
         id: u64::from_ne_bytes(random_bytes()),
         epoch: Instant::now(),
         welcomed: CancellationToken::new(),
@@ -68,8 +73,8 @@ impl Link {
             let ended = tokio::select! {
                 ended = &mut stop_lane => ended,
                 ended = &mut call_lane => ended,
-                since = self.bench.identity.await_later_generation(found.generation) => {
-                    Ok(format!("the facility was restored at {since} without this member"))
+                _ = self.bench.identity.await_revocation(|| *self.generation.lock()) => {
+                    Ok(tls::REVOKED.to_owned())
                 }
                 () = self.welcomed.cancelled(), if listing.is_none() => {
                     tracing::info!(member = %self.member, address = found.address, "linked");
@@ -181,10 +186,28 @@ impl Link {
                 self.welcomed.cancel();
                 Reply::Welcomed(Nothing {})
             }
+            Some(Request::Prove(proof)) => {
+                self.take_proof(&proof).await?;
+                Reply::Proved(Nothing {})
+            }
             Some(Request::Tick(_)) | None => {
                 return Err(wire::unreadable(WireError::unknown_kind()));
             }
         })
+    }
+
+    async fn take_proof(&self, proof: &pb::MemberProof) -> Result<(), MhsError> {
+        let own = &self.bench.identity;
+        let shown = proof::check(proof, &self.member, own);
+        let shown = shown.map_err(|why| MhsError::new(Code::Unauthenticated, why.to_string()))?;
+        {
+            // First, or the revocation that the proof brings would end this very link.
+            let mut proved = self.generation.lock();
+            *proved = shown.generation.max(*proved);
+        }
+        own.revoke_before(shown.revoked_before);
+        let renewed = timeout(JOIN_TIMEOUT, own.await_renewal()).await;
+        renewed.map_err(|_| MhsError::new(Code::Unavailable, "its certificate is not renewed yet"))
     }
 
     async fn call(&self, frame: pb::Call, replies: &Replies) -> Result<pb::BenchReply, MhsError> {

@@ -1,0 +1,1 @@
+//! Rotations, and what they leave to a thief.
