@@ -39,6 +39,7 @@ mod router;
 mod scrub;
 mod search;
 mod service;
+mod sign_ins;
 mod spares;
 mod stamps;
 mod status;
@@ -57,6 +58,7 @@ use fabric_control_methods::orders::Orders;
 use fabric_control_methods::plans::{Decisions, Plans};
 use fabric_control_methods::runtime::Runtime;
 use fabric_control_methods::sessions::Sessions;
+use fabric_oidc::Provider;
 use fabric_trust::Identity;
 use tokio_util::sync::CancellationToken;
 
@@ -88,6 +90,7 @@ use self::router::Router;
 use self::scrub::{FileScrub, keep_scrubbing_databases};
 use self::search::{Searches, Tables};
 use self::service::LinkService;
+use self::sign_ins::SignIns;
 use self::spares::Spares;
 use self::tasks::Tasks;
 use self::transfers::Transfers;
@@ -126,6 +129,7 @@ impl Member {
         file_store: &FileStore,
         search: &Search,
         history_limits: HistoryLimits,
+        provider: Option<Provider>,
         shutdown: CancellationToken,
     ) -> Result<Self, StoreError> {
         let cluster = &Arc::new(cluster);
@@ -168,6 +172,8 @@ impl Member {
         ));
 
         let searches = Searches::new(cluster, collector, notices, search);
+        let rights = Rights::new(cluster, orders, withdrawals);
+        let sign_ins = provider.map(|it| SignIns::start(it, cluster, runtime, &rights, &tasks));
         let handlers = Handlers {
             admissions: admissions.clone(),
             approvals: Approvals::new(runtime),
@@ -188,7 +194,7 @@ impl Member {
             preflight: Preflights::new(cluster, benches),
             quotas: Quotas::new(cluster),
             receivers: Receivers::new(cluster),
-            rights: Rights::new(cluster, orders, withdrawals),
+            rights,
             rotations: rotations.clone(),
             tables: Tables::new(&searches, histories),
             searches,
@@ -201,6 +207,7 @@ impl Member {
             router: router.clone(),
             notices: notices.clone(),
             backups: Backups::new(cluster, collector, artifacts, histories, keys, file_store),
+            sign_ins,
             handlers,
         });
         let service = Arc::new(LinkService {
@@ -289,6 +296,9 @@ impl Member {
     /// Commits what only this process holds: the refusals that are still being counted, and the
     /// receipts that it has given and their benches have not shipped.
     pub async fn record_before_exit(&self) {
+        if let Some(sign_ins) = &self.api.sign_ins {
+            sign_ins.finish().await;
+        }
         let ((), tails) = tokio::join!(
             self.notices.record_before_exit(),
             self.benches.record_tails()

@@ -8,6 +8,7 @@ use std::time::Duration;
 use fabric_config::ControlConfig;
 use fabric_control_core::state::PublicKey;
 use fabric_link::{FacilityClock, Peers};
+use fabric_oidc::Provider;
 use fabric_proto::Role;
 use fabric_schemas::backoff::Backoff;
 use fabric_server::{ServeOptions, ServedTls};
@@ -137,6 +138,8 @@ pub(crate) async fn start(
     shutdown: &CancellationToken,
 ) -> Result<(Member, TcpListener), ControlError> {
     let folder = &config.data_dir;
+    let provider = config.sign_in.clone().map(Provider::new).transpose();
+    let provider = provider.map_err(|error| ControlError::Refused(error.into()))?;
     let repaired = {
         let folder = folder.clone();
         blocking(move || recovery::finish_repair(&folder))
@@ -197,6 +200,7 @@ pub(crate) async fn start(
         &file_store,
         &search,
         config.history,
+        provider,
         shutdown.clone(),
     );
     let member = member.map_err(ControlError::in_folder(folder))?;

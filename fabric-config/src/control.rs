@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use crate::file::{ConfigFile, HOST_AND_PORT, IP_AND_PORT, PATH};
 use crate::history::{HistoryLimits, MemberHistoryTable};
-use crate::{Discovery, Mistake, Source, VERSION, check_host_port};
+use crate::{Discovery, Mistake, SignInConfig, SignInTable, Source, VERSION, check_host_port};
 
 #[derive(Clone, Debug)]
 pub struct ControlConfig {
@@ -22,6 +22,7 @@ pub struct ControlConfig {
     pub advertise: Option<String>,
     pub discovery: Discovery,
     pub history: HistoryLimits,
+    pub sign_in: Option<SignInConfig>,
 }
 
 #[derive(Clone, Debug)]
@@ -75,6 +76,7 @@ struct ControlFile {
     discovery: Discovery,
     #[serde(default)]
     history: MemberHistoryTable,
+    sign_in: Option<SignInTable>,
 }
 
 /// Where clients connect.
@@ -203,6 +205,7 @@ impl ControlConfig {
             advertise,
             discovery: written.discovery,
             history: written.history.check(&file)?,
+            sign_in: written.sign_in.map(|it| it.check(&file)).transpose()?,
         })
     }
 }

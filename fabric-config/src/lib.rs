@@ -11,6 +11,7 @@ mod history;
 #[cfg(test)]
 mod schema_tests;
 pub mod settings;
+mod sign_in;
 #[cfg(test)]
 mod tests;
 pub mod topology;
@@ -23,6 +24,7 @@ pub use self::device::{Credentials, DeviceConfig, DeviceConnection, DriverConfig
 pub use self::discovery::{Discovery, Mdns};
 pub use self::file::check_host_port;
 pub use self::history::HistoryLimits;
+pub use self::sign_in::{SignInConfig, SignInTable, is_confidential};
 
 /// The `version` that a configuration file states.
 pub const VERSION: u32 = 1;

@@ -34,6 +34,7 @@ pub use self::member::request;
 pub use self::member::{DEFAULT_PORT, base_url};
 use crate::document::unreadable;
 use crate::methods::{MethodId, Retry};
+use crate::sign_in::{Progress, SIGN_IN_PATH, Step};
 use crate::{IntoRequest, Readable, decode_raw};
 
 /// How many addresses a client takes.
@@ -140,6 +141,16 @@ impl Client {
         };
         let text = self.read(attempt).await?;
         serde_json::from_slice(&text).map_err(unreadable)
+    }
+
+    /// One step of signing in or out.
+    pub async fn sign_in(&self, step: &Step) -> Result<Progress, MhsError> {
+        let body = fabric_schemas::json::to_raw(step).get().to_owned();
+        let attempt = |member: &Member| {
+            let request = member.posting_to(SIGN_IN_PATH, body.clone().into(), BULK_PATIENCE);
+            member::fetch(request, MAX_DESCRIPTOR_BYTES)
+        };
+        serde_json::from_slice(&self.read(attempt).await?).map_err(unreadable)
     }
 
     /// Whether the first address answers `/readyz` with 200: it can take commands.

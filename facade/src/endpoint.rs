@@ -33,6 +33,7 @@ use tokio::time::Instant;
 use crate::methods::{ClusterStatus, Method, MethodId};
 use crate::params::parse_params;
 use crate::rpc::Outcome;
+use crate::sign_in::{Progress, Provider, Step, no_provider};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -76,7 +77,22 @@ pub trait Endpoint: Send + Sync + 'static {
         Arc::default()
     }
 
+    /// For somebody who signed in, it may have to ask the identity provider first.
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError>;
+
+    /// For what may be a stop: it does not ask the provider, and leaves it to the server to heed
+    /// the caller's [`standing`](Caller::standing).
+    async fn authenticate_at_once(&self, token: &str) -> Result<Caller, MhsError> {
+        self.authenticate(token).await
+    }
+
+    fn provider(&self) -> Option<Provider> {
+        None
+    }
+
+    async fn sign_in(&self, _step: Step, _token: Option<&str>) -> Result<Progress, MhsError> {
+        Err(no_provider())
+    }
 
     /// The session, live or ended, or None if there is none with this id.
     async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError>;

@@ -11,6 +11,7 @@ pub mod offload;
 mod params;
 mod request;
 pub mod rpc;
+pub mod sign_in;
 
 pub use fabric_access::rights::{Directory, invalid_param, unknown_device};
 

@@ -1,5 +1,8 @@
 //! Who acts.
 
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -31,12 +34,62 @@ pub enum PrincipalKind {
 pub struct Principal {
     pub id: String,
     pub kind: PrincipalKind,
+    /// Whom the identity provider vouched for: the caller, or the person that an agent acts for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub person: Option<Arc<Person>>,
+}
+
+/// Somebody whom the identity provider knows. Names change, so only `issuer` and `subject` tell
+/// whether two are the same.
+#[derive(Clone, Debug, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Person {
+    /// The person's own id as a principal, such as `person:alice~3f9a2c1e04b7`.
+    pub id: String,
+    pub issuer: String,
+    pub subject: String,
+    pub name: String,
+}
+
+impl Person {
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.issuer, &self.subject) == (&other.issuer, &other.subject)
+    }
+}
+
+impl PartialEq for Person {
+    fn eq(&self, other: &Self) -> bool {
+        self.is(other)
+    }
+}
+
+impl Hash for Person {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.issuer, &self.subject).hash(state);
+    }
+}
+
+/// How many hex digits end a person's id. They come from the issuer and the subject.
+pub const TAG_DIGITS: usize = 12;
+
+/// The end of a person's id, from its `~` on. It stays when the person's user name changes.
+pub fn person_tag(id: &str) -> Option<&str> {
+    let tag = &id[id.rfind('~')?..];
+    let digits = &tag[1..];
+    (digits.len() == TAG_DIGITS && digits.bytes().all(|b| b.is_ascii_hexdigit())).then_some(tag)
 }
 
 impl Principal {
     pub fn new(id: impl Into<String>, kind: PrincipalKind) -> Self {
-        let id = id.into();
-        Self { id, kind }
+        Self {
+            id: id.into(),
+            kind,
+            person: None,
+        }
+    }
+
+    /// The person whose rights an agent borrows.
+    pub fn acts_for(&self) -> Option<&Person> {
+        self.person.as_deref().filter(|_| !self.is_person())
     }
 
     pub fn is_operator(&self) -> bool {
@@ -52,6 +105,9 @@ impl Principal {
         check_pattern(&self.id)?;
         if self.id.contains('*') {
             return Err("a principal's id holds no `*`".to_owned());
+        }
+        if self.person.is_some() || self.id.split('/').any(|it| person_tag(it).is_some()) {
+            return Err("only the identity provider can name a person in this way".to_owned());
         }
         match OWN_NAMES.iter().find(|own| self.id.starts_with(**own)) {
             Some(own) => Err(format!(
@@ -77,6 +133,12 @@ pub struct PrincipalMeta {
     pub authenticated: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub role: Option<String>,
+    /// Who it is, if the identity provider vouched for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub person: Option<Arc<Person>>,
+    /// The person that an agent acts for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acts_for: Option<Arc<Person>>,
 }
 
 impl From<&Principal> for WirePrincipal {
@@ -91,6 +153,8 @@ impl From<&Principal> for WirePrincipal {
             meta: PrincipalMeta {
                 authenticated: true,
                 role,
+                person: principal.person.clone().filter(|_| principal.is_person()),
+                acts_for: principal.person.clone().filter(|_| !principal.is_person()),
             },
         }
     }
@@ -124,6 +188,8 @@ mod tests {
             "оperator:a",
             "operator:bench/b1",
             "control:c1",
+            "person:alice~3f9a2c1e04b7",
+            "agent:alice~3f9a2c1e04b7/host",
         ] {
             assert!(check(id).is_err(), "{id}");
         }

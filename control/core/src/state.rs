@@ -21,6 +21,7 @@ mod record;
 mod restoration;
 mod roster;
 mod rows;
+mod sign_ins;
 mod succession;
 mod summary;
 #[cfg(test)]
@@ -57,6 +58,7 @@ pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, Re
 pub use self::leases::{Lease, Leases, OrderChange};
 use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_REQUESTS};
 pub use self::maintenance::Maintenance;
+pub use self::sign_ins::{Confirmation, RecheckClaim, SignIn, SignInChange};
 pub use self::plans::{
     Attempt, Choice, Consent, Phase, Plans, Verdict, approvers_needed, final_receipt_id,
     find_binding, is_still_running, not_awaited, step_list, stopped, unknown_plan,

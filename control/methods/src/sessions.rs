@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use fabric_access::Caller;
 use fabric_access::quota::{AuditEvent, Limit};
 use fabric_access::session::{Session, SessionChange};
+use fabric_access::{Caller, Standing};
 use fabric_control_core::state::{Change, Outcome, Proposal, State};
 use fabric_facade::methods::{FindSession, FoundSession};
 use fabric_facade::{AdminRequest, Handler};
@@ -62,7 +62,18 @@ impl Sessions {
             MhsError::new(Code::Unauthenticated, "this facility has no such token")
         })?;
         let token = &access.tokens[&hash];
-        let caller = access.caller(token, self.cluster.state().directory, self.cluster.now());
+        let now = self.cluster.now();
+        let mut caller = access.caller(token, self.cluster.state().directory, now);
+        if let Some(sign_in) = &token.sign_in {
+            if sign_in.signed_out {
+                let error = MhsError::new(Code::Unauthenticated, "you have signed out");
+                caller = Err(error.reason("signed_out").remedy("Sign in again."));
+            } else if let Ok(caller) = &mut caller
+                && sign_in.confirmation.good_until <= now
+            {
+                caller.standing = Standing::Due;
+            }
+        }
         if let Err(error) = &caller {
             let notice = AuditEvent::Refusal {
                 method: "authenticate".to_owned(),

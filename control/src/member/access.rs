@@ -87,6 +87,7 @@ fn verdict(caller: &Caller, manifest: &Manifest, binding: &Binding) -> GrantVerd
     }
 }
 
+#[derive(Clone)]
 pub struct Rights {
     cluster: Arc<Cluster>,
     recorder: Recorder,
@@ -139,6 +140,7 @@ impl Handler<CreateToken> for Rights {
             created_at: now,
             expires_at: ttl.map(|ttl| now.plus(ttl)),
             revoked_at: None,
+            sign_in: None,
         };
         let change = AccessChange::CreateToken(token_hash(&secret), token.clone());
         let input = json!({"token": token, "reason": reason});
@@ -170,6 +172,8 @@ impl Handler<ListTokens> for Rights {
             created_at: token.created_at,
             expires_at: token.expires_at,
             revoked_at: token.revoked_at,
+            groups: (token.sign_in.as_ref()).map(|it| Vec::from_iter(it.confirmation.groups.clone())),
+            signed_out: token.sign_in.as_ref().is_some_and(|it| it.signed_out),
         };
         let tokens = tokens.into_iter().map(view).collect();
         Ok(TokenList { tokens })
@@ -182,6 +186,12 @@ impl Handler<RevokeToken> for Rights {
         request: &AdminRequest<'_>,
         params: RevokeToken,
     ) -> Result<RevokedToken, MhsError> {
+        self.revoke(&request.caller.principal, params).await
+    }
+}
+
+impl Rights {
+    pub async fn revoke(&self, by: &Principal, params: RevokeToken) -> Result<RevokedToken, MhsError> {
         let RevokeToken { token_id, reason } = params;
         let (state, now) = (self.cluster.state(), self.cluster.now());
         let token = state.access.token(&token_id)?;
@@ -200,7 +210,7 @@ impl Handler<RevokeToken> for Rights {
         let change = AccessChange::RevokeToken(token_id.clone());
         self.recorder
             .record(
-                &request.caller.principal,
+                by,
                 Change::Access(change),
                 TOKEN_REVOKED,
                 &revocation,
@@ -331,11 +341,17 @@ impl Handler<ExplainGrants> for Rights {
             None => asker.clone(),
             Some(named) if asker.principal.is_operator() => {
                 check_pattern(&named).map_err(|why| invalid_param("principal", &why))?;
-                Caller::new(
-                    Principal::new(named, asker.principal.kind),
-                    state.access.grants.clone(),
-                    state.directory.clone(),
-                )
+                let (access, directory) = (&state.access, state.directory.clone());
+                // Somebody who has signed in has the groups that the provider named last.
+                let own = access.tokens.values().filter(|it| it.principal.id == named);
+                let said = own.filter_map(|it| Some((it.sign_in.as_ref()?.confirmation.at, it)));
+                match said.max_by_key(|(at, _)| *at) {
+                    Some((_, token)) => access.rights_of(token, directory),
+                    None => {
+                        let principal = Principal::new(named, asker.principal.kind);
+                        Caller::new(principal, access.grants.clone(), directory)
+                    }
+                }
             }
             Some(_) => {
                 let message = "only an operator may ask about another principal";

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fabric_access::Caller;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::AuditEvent;
 use fabric_access::session::{Session, SessionChange};
+use fabric_access::{Caller, Standing};
 use fabric_control_methods::approvals::Approvals;
 use fabric_control_methods::leases::Leases;
 use fabric_control_methods::plans::{Decisions, Plans};
@@ -17,6 +17,7 @@ use fabric_control_methods::sessions::Sessions;
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_facade::methods::{ClusterStatus, Method, method_not_found};
+use fabric_facade::sign_in::{Progress, Provider, Step, no_provider};
 use fabric_facade::{
     AdminRequest, Directory, Endpoint, Handler, OperationAction, Role, match_method,
 };
@@ -49,6 +50,7 @@ use super::receivers::Receivers;
 use super::rotation::Rotations;
 use super::router::Router;
 use super::search::{Searches, Tables};
+use super::sign_ins::SignIns;
 use super::status::cluster_status;
 use crate::cluster::Cluster;
 
@@ -59,6 +61,8 @@ pub struct Api {
     pub(super) router: Arc<Router>,
     pub(super) notices: Arc<Notices>,
     pub(super) backups: Backups,
+    /// None if this member has no identity provider.
+    pub(super) sign_ins: Option<Arc<SignIns>>,
     pub(super) handlers: Handlers,
 }
 
@@ -153,7 +157,33 @@ impl Endpoint for Api {
     }
 
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
-        self.handlers.sessions.authenticate(token).await
+        let caller = self.authenticate_at_once(token).await?;
+        match (&caller.standing, &self.sign_ins) {
+            (Standing::Expired(error), _) => Err(error.clone()),
+            (Standing::Due, Some(sign_ins)) => sign_ins.confirm(token).await,
+            _ => Ok(caller),
+        }
+    }
+
+    async fn authenticate_at_once(&self, token: &str) -> Result<Caller, MhsError> {
+        if let Some(sign_ins) = &self.sign_ins {
+            return sign_ins.authenticate_at_once(token).await;
+        }
+        let mut caller = self.handlers.sessions.authenticate(token).await?;
+        if caller.principal.person.is_some() {
+            caller.standing = Standing::Expired(SignIns::other_provider());
+        }
+        Ok(caller)
+    }
+
+    fn provider(&self) -> Option<Provider> {
+        self.sign_ins.as_ref().map(|it| it.describe())
+    }
+
+    async fn sign_in(&self, step: Step, token: Option<&str>) -> Result<Progress, MhsError> {
+        self.integrity()?;
+        let sign_ins = self.sign_ins.as_ref().ok_or_else(no_provider)?;
+        sign_ins.step(step, token).await
     }
 
     async fn change_session(&self, change: SessionChange) -> Result<Arc<Session>, MhsError> {

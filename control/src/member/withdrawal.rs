@@ -47,7 +47,14 @@ fn losses(state: &State, only: Option<&Name>, cause: &Cause, now: Timestamp) -> 
     let mut all = Losses::new();
     for session in state.sessions.iter().filter(|it| it.ends_at() > now) {
         let (grants, directory) = (state.access.grants.clone(), state.directory.clone());
-        let caller = Caller::new(session.principal.clone(), grants, directory);
+        // Only a sign-in has groups, and those are kept with its token.
+        let signed_in = (session.opened_with.token_id.as_ref())
+            .filter(|_| session.principal.person.is_some())
+            .and_then(|id| state.access.token(id).ok());
+        let caller = match signed_in {
+            Some(token) => state.access.rights_of(token, directory),
+            None => Caller::new(session.principal.clone(), grants, directory),
+        };
         let mut own = BTreeMap::new();
         for (id, listed) in &session.devices {
             let bench = id.bench().filter(|it| only.is_none_or(|only| only == it));

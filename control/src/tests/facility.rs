@@ -152,6 +152,7 @@ impl Facility {
             },
             link_listen: any_port,
             advertise: None,
+            sign_in: None,
             history: fabric_config::HistoryLimits::OF_MEMBER,
             discovery: self.discovery(),
         };

@@ -1,14 +1,14 @@
 //! A principal with all that decides what its call may do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
-use fabric_schemas::principal::{Principal, PrincipalKind};
+use fabric_schemas::principal::{Principal, PrincipalKind, person_tag};
 use fabric_schemas::purpose::Purpose;
-use fabric_schemas::{CapabilityId, CommandId, DeviceId, Timestamp, TokenId};
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, MhsError, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
 use super::{Grant, GrantEffect, Grants, Scope};
@@ -45,6 +45,21 @@ impl Credential {
     }
 }
 
+/// How far the identity provider stands behind a caller. A token that an operator issued is always
+/// `Current`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Standing {
+    #[default]
+    Current,
+    /// Its groups are too old to go by. It may make things safe, and must wait for all else.
+    Due,
+    /// Its groups are too old, and the provider does not answer. It may go on in the sessions that
+    /// it has, but not open another or act as an operator.
+    Unconfirmed,
+    /// It may only stop devices. This is the answer to all else.
+    Expired(MhsError),
+}
+
 /// What no grant allows is denied, and so is what the token's scopes leave out.
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -52,6 +67,11 @@ pub struct Caller {
     pub quota: Quota,
     /// The overrides that name the principal and have not expired.
     pub overrides: Vec<Override>,
+    pub standing: Standing,
+    /// When the person last proved to the identity provider who they are, if it said so.
+    pub signed_in_at: Option<Timestamp>,
+    /// As grants name them.
+    groups: BTreeSet<String>,
     /// All of the facility's grants, not only this principal's.
     grants: Grants,
     credential: Credential,
@@ -66,6 +86,9 @@ impl Caller {
             principal,
             quota: Quota::default(),
             overrides: Vec::new(),
+            standing: Standing::Current,
+            signed_in_at: None,
+            groups: BTreeSet::new(),
             credential: Credential::default(),
             devices,
         }
@@ -80,19 +103,28 @@ impl Caller {
         Self { credential, ..self }
     }
 
+    pub fn in_groups(self, groups: BTreeSet<String>) -> Self {
+        Self { groups, ..self }
+    }
+
     pub fn credential(&self) -> &Credential {
         &self.credential
     }
 
-    /// The grants that name its principal.
+    /// The grants that name its principal, its person or one of its groups.
     pub fn grants(&self) -> Vec<&Grant> {
-        let names_it = |grant: &&Grant| glob(&grant.principal, &self.principal.id);
+        let names_it = |grant: &&Grant| {
+            let is_alias = |pattern| self.aliases().any(|alias| glob(pattern, alias));
+            glob(&grant.principal, &self.principal.id)
+                || glob(&grant.principal, self.holder())
+                || grant.alias().is_some_and(is_alias)
+        };
         self.grants.iter().filter(names_it).collect()
     }
 
     /// The strictest grant that matches.
     pub fn rule(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> Option<&Grant> {
-        self.strictest(op, device, capability.as_str())
+        self.strictest(op, device, Some(capability.as_str()))
     }
 
     pub fn may(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> bool {
@@ -118,7 +150,7 @@ impl Caller {
         if !self.devices.contains_key(device) && device.bench().is_some() {
             // The device is gone and its receipts remain. What it measured is no longer known, so
             // the strictest grant on any of its capabilities decides.
-            let rule = (self.grants).strictest(&self.principal.id, Verb::Read, device, None);
+            let rule = self.strictest(Verb::Read, device, None);
             if rule.is_some_and(|grant| grant.effect == GrantEffect::Deny) {
                 return false;
             }
@@ -187,13 +219,29 @@ impl Caller {
 
     /// Whether it is in scope, and granted by a rule no stricter than `tolerated`.
     fn has(&self, op: Verb, device: &DeviceId, class: &str, tolerated: GrantEffect) -> bool {
-        let rule = self.strictest(op, device, class);
+        let rule = self.strictest(op, device, Some(class));
         rule.is_some_and(|grant| grant.effect <= tolerated)
             && self.credential.allows(op, device, class)
     }
 
-    fn strictest(&self, op: Verb, device: &DeviceId, class: &str) -> Option<&Grant> {
-        (self.grants).strictest(&self.principal.id, op, device, Some(class))
+    /// An agent has the rights of the person that it acts for. A grant that names the agent itself
+    /// can narrow them, and never widens them.
+    fn strictest(&self, op: Verb, device: &DeviceId, class: Option<&str>) -> Option<&Grant> {
+        let held = (self.grants).strictest(self.holder(), self.aliases(), op, device, class)?;
+        let as_agent = (self.principal.acts_for())
+            .and_then(|_| (self.grants).strictest(&self.principal.id, None, op, device, class));
+        let both = as_agent.into_iter().chain([held]);
+        both.max_by_key(|grant| (grant.effect, grant.approvers()))
+    }
+
+    /// The id under which it holds rights.
+    fn holder(&self) -> &str {
+        (self.principal.acts_for()).map_or(&self.principal.id, |person| &person.id)
+    }
+
+    fn aliases(&self) -> impl Iterator<Item = &str> {
+        let tag = (self.principal.person.as_ref()).and_then(|person| person_tag(&person.id));
+        self.groups.iter().map(String::as_str).chain(tag)
     }
 }
 

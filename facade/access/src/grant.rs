@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::Verb;
-use fabric_schemas::principal::{Principal, check_pattern};
+use fabric_schemas::principal::{Principal, check_pattern, person_tag};
 use fabric_schemas::{CapabilityId, DeviceId, json};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -77,11 +77,35 @@ impl Grant {
         }
     }
 
+    /// The pattern of groups, or the tag of the one person, that it is for. Only such a grant is
+    /// matched against a caller's groups, so that a pattern like `*lab*` meets no group by accident.
+    pub(super) fn alias(&self) -> Option<&str> {
+        match self.principal.starts_with(GROUP_PREFIX) {
+            true => Some(&self.principal),
+            false => person_tag(&self.principal),
+        }
+    }
+
     pub fn covers(&self, op: Verb, device: &DeviceId, capability: &str) -> bool {
         self.ops.contains(&op)
             && glob(&self.device, device.path())
             && glob(&self.capability, capability)
     }
+}
+
+const GROUP_PREFIX: &str = "group:";
+
+/// One of the identity provider's groups, as a grant names it. What a pattern cannot hold is
+/// written as in a URL, so `Lab Staff` is `group:Lab%20Staff`.
+pub fn group_name(group: &str) -> String {
+    let mut name = GROUP_PREFIX.to_owned();
+    for byte in group.bytes() {
+        match byte.is_ascii_graphic() && !b"*%".contains(&byte) {
+            true => name.push(byte.into()),
+            false => name.push_str(&format!("%{byte:02X}")),
+        }
+    }
+    name
 }
 
 fn check_target(device: &str, capability: &str) -> Result<(), String> {

@@ -19,8 +19,12 @@ pub struct Grants(Arc<GrantIndex>);
 struct GrantIndex {
     list: Vec<Grant>,
     /// By principal, device and capability.
-    index: Patterns<Patterns<Patterns<Strictest>>>,
+    index: Index,
+    /// The same, by [`Grant::alias`].
+    by_alias: Index,
 }
+
+type Index = Patterns<Patterns<Patterns<Strictest>>>;
 
 /// For each of [`Verb::ALL`], the strictest of the grants that have the same three patterns.
 type Strictest = [Option<Rank>; Verb::ALL.len()];
@@ -34,22 +38,28 @@ struct Rank {
 }
 
 impl Grants {
-    /// The strictest grant that matches. With no `capability`, of any capability.
-    pub(super) fn strictest(
+    /// The strictest grant that matches the principal or one of its aliases. With no `capability`,
+    /// of any capability.
+    pub(super) fn strictest<'a>(
         &self,
         principal: &str,
+        aliases: impl IntoIterator<Item = &'a str>,
         op: Verb,
         device: &DeviceId,
         capability: Option<&str>,
     ) -> Option<&Grant> {
         let (slot, mut strictest) = (Verb::ALL.iter().position(|it| *it == op)?, None);
         let mut weigh = |ranks: &Strictest| strictest = strictest.max(ranks[slot]);
-        self.0.index.matching(principal, &mut |devices| {
+        let mut visit = |devices: &Patterns<Patterns<Strictest>>| {
             devices.matching(device.path(), &mut |capabilities| match capability {
                 Some(capability) => capabilities.matching(capability, &mut weigh),
                 None => capabilities.each(&mut weigh),
             });
-        });
+        };
+        self.0.index.matching(principal, &mut visit);
+        for alias in aliases {
+            self.0.by_alias.matching(alias, &mut visit);
+        }
         strictest.map(|rank| &self[rank.place])
     }
 }
@@ -65,6 +75,7 @@ impl FromIterator<Grant> for Grants {
         let GrantIndex {
             mut list,
             mut index,
+            mut by_alias,
         } = GrantIndex::default();
         for (place, grant) in grants.into_iter().enumerate() {
             let rank = Rank {
@@ -72,13 +83,16 @@ impl FromIterator<Grant> for Grants {
                 approvers: grant.approvers(),
                 place,
             };
-            let capabilities = index.entry(&grant.principal).entry(&grant.device);
-            for (op, held) in Verb::ALL.iter().zip(capabilities.entry(&grant.capability)) {
-                *held = (*held).max(grant.ops.contains(op).then_some(rank));
+            let aliased = grant.alias().map(|alias| by_alias.entry(alias));
+            for devices in aliased.into_iter().chain([index.entry(&grant.principal)]) {
+                let ranks = devices.entry(&grant.device).entry(&grant.capability);
+                for (op, held) in Verb::ALL.iter().zip(ranks) {
+                    *held = (*held).max(grant.ops.contains(op).then_some(rank));
+                }
             }
             list.push(grant);
         }
-        Self(Arc::new(GrantIndex { list, index }))
+        Self(Arc::new(GrantIndex { list, index, by_alias }))
     }
 }
 

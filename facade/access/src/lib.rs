@@ -13,6 +13,6 @@ pub mod session;
 pub mod share;
 pub mod unanswered;
 
-pub use self::caller::{Caller, Credential};
-pub use self::grant::{Grant, GrantEffect, Scope};
+pub use self::caller::{Caller, Credential, Standing};
+pub use self::grant::{Grant, GrantEffect, Scope, group_name};
 pub use self::grants::Grants;

@@ -40,6 +40,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+pub use self::fixed::STOP as STOP_TOOL;
 pub use self::history::rounded_mean;
 pub use self::host::Channel;
 use self::leases::Leases;

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::{Caller, Standing};
 use fabric_schemas::{Code, MhsError, Object, RawJson, Timestamp};
 use futures::future::{Either, join_all};
 use serde_json::Value;
@@ -151,7 +152,40 @@ impl Dispatcher {
         stop::report(fault, outcomes)
     }
 
+    /// The sender of `request`, once the identity provider has been asked if that is due. A stop
+    /// never waits for that, nor does whatever else only makes the lab safer.
+    async fn confirmed<'a>(
+        &self,
+        arrival: &'a Arrival,
+        request: &Request,
+    ) -> Result<Cow<'a, Arrival>, MhsError> {
+        let makes_safer = |method| {
+            let call = Call::new(self, arrival, request.params.clone());
+            methods::only_makes_safer(method, &call)
+        };
+        match &arrival.caller.standing {
+            Standing::Current | Standing::Unconfirmed => {}
+            _ if request.is_stop() => {}
+            Standing::Expired(error) => return Err(error.clone()),
+            Standing::Due if MethodId::from_name(&request.method).is_some_and(makes_safer) => {}
+            Standing::Due => {
+                let again = self.identify(&arrival.token, arrival.at).await?;
+                return Ok(Cow::Owned(Arrival {
+                    caller: again.caller,
+                    authority: again.authority,
+                    ..arrival.clone()
+                }));
+            }
+        }
+        Ok(Cow::Borrowed(arrival))
+    }
+
     async fn serve(&self, arrival: &Arrival, request: Request) -> Option<Response> {
+        let arrival = match self.confirmed(arrival, &request).await {
+            Ok(confirmed) => confirmed,
+            Err(error) => return request.id.map(|id| Response::new(id, Err(error))),
+        };
+        let arrival = &*arrival;
         let method = if request.is_stop() {
             STOP_METHOD
         } else {
@@ -207,8 +241,7 @@ impl Dispatcher {
             if arrival.at.elapsed() < IDENTITY_LASTS {
                 return methods::run(method, call).await;
             }
-            let mut again = self.identify(&arrival.token, arrival.at).await?;
-            again.first_seen = arrival.first_seen;
+            let again = self.identify_again(arrival, arrival.at).await?;
             let mut renewed = Call::new(self, &again, call.params);
             renewed.span = call.span;
             methods::run(method, renewed).await
@@ -222,11 +255,34 @@ impl Dispatcher {
 
     /// Finds out whose token it is, and whether this endpoint has the authority to say so.
     pub async fn identify(&self, token: &str, at: Instant) -> Result<Arrival, MhsError> {
+        self.arrive(token, at, || self.endpoint.authenticate(token)).await
+    }
+
+    /// For a message that may hold a stop. [`Self::answer`] heeds the caller's standing.
+    pub async fn identify_at_once(&self, token: &str, at: Instant) -> Result<Arrival, MhsError> {
+        self.arrive(token, at, || self.endpoint.authenticate_at_once(token)).await
+    }
+
+    /// For a later part of a request, which meets the token and grants of its own moment. An access
+    /// token that has run out since the request came does not cut it short.
+    pub async fn identify_again(&self, first: &Arrival, at: Instant) -> Result<Arrival, MhsError> {
+        let mut again = self.identify_at_once(&first.token, at).await?;
+        again.caller.standing = first.caller.standing.clone();
+        again.first_seen = first.first_seen;
+        Ok(again)
+    }
+
+    async fn arrive<F: Future<Output = Result<Caller, MhsError>>>(
+        &self,
+        token: &str,
+        at: Instant,
+        authenticate: impl Fn() -> F,
+    ) -> Result<Arrival, MhsError> {
         let mut authority = self.endpoint.authority();
-        let mut caller = self.endpoint.authenticate(token).await?;
+        let mut caller = authenticate().await?;
         if authority.is_err() && self.endpoint.authority().is_ok() {
             // It has caught up meanwhile, and may have learnt of a revocation.
-            (authority, caller) = (Ok(()), self.endpoint.authenticate(token).await?);
+            (authority, caller) = (Ok(()), authenticate().await?);
         }
         Ok(Arrival {
             token: token.to_owned(),

@@ -11,6 +11,7 @@ mod mcp;
 mod metrics;
 mod refusal;
 mod routes;
+mod sign_in;
 mod watch;
 mod ws;
 
@@ -29,6 +30,7 @@ use self::guard::AllowedNames;
 use self::mcp::Hosts;
 use crate::dispatch::Dispatcher;
 use fabric_facade::rpc::BACKUP_PATH;
+use fabric_facade::sign_in::SIGN_IN_PATH;
 use fabric_facade::{Endpoint, Role};
 
 const RPC_PATH: &str = "/mhs/v1/rpc";
@@ -37,7 +39,7 @@ const WS_PATH: &str = "/mhs/v1/ws";
 const WATCH_PATH: &str = "/x-fabric/v1/watch";
 const MCP_PATH: &str = "/mcp";
 /// Every path that is served.
-pub const ROUTES: [&str; 15] = [
+pub const ROUTES: [&str; 18] = [
     RPC_PATH,
     EVENTS_PATH,
     WS_PATH,
@@ -53,6 +55,9 @@ pub const ROUTES: [&str; 15] = [
     "/readyz",
     fabric_console::PAGE_ROUTE,
     fabric_console::FILE_ROUTE,
+    SIGN_IN_PATH,
+    sign_in::METADATA_PATH,
+    "/.well-known/oauth-protected-resource",
 ];
 
 #[derive(Clone, Default)]
@@ -138,6 +143,9 @@ pub async fn serve(
         get(routes::ready),
         get(routes::console_page),
         get(routes::console_file),
+        get(sign_in::provider).post(sign_in::step),
+        get(sign_in::metadata),
+        get(sign_in::metadata),
     ];
     let router = (ROUTES.into_iter().zip(handlers))
         .fold(Router::new(), |router, (path, handler)| {

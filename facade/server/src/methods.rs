@@ -20,8 +20,10 @@ mod subscriptions;
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use fabric_access::Standing;
 use fabric_facade::methods::{Deadline, Kind, Method, MethodId, Rights, method_not_found};
 use fabric_facade::rpc::Outcome;
+use fabric_facade::sign_in::unconfirmed;
 use fabric_facade::{AdminRequest, despite_damage, match_method, session_required};
 use fabric_schemas::{Code, MhsError, RawJson, json};
 use futures::future::BoxFuture;
@@ -74,11 +76,16 @@ pub fn is_exempt(method: MethodId, call: &Call<'_>) -> bool {
     }
 }
 
+/// Whether the call makes the lab safer, or is one that a client needs to get that far.
+pub fn only_makes_safer(method: MethodId, call: &Call<'_>) -> bool {
+    despite_damage::serves_method(method, || commands::makes_safe(method, call))
+}
+
 pub async fn run(name: &str, mut call: Call<'_>) -> Outcome {
     let method = MethodId::from_name(name).ok_or_else(|| method_not_found(name))?;
     let info = method.info();
     if let Err(damage) = call.endpoint.integrity()
-        && !despite_damage::serves_method(method, || commands::makes_safe(method, &call))
+        && !only_makes_safer(method, &call)
     {
         return Err(damage);
     }
@@ -97,8 +104,16 @@ pub async fn run(name: &str, mut call: Call<'_>) -> Outcome {
     })
 }
 
+/// While the identity provider does not answer, a person's work goes on, and nothing else begins.
+fn goes_on_unconfirmed(method: MethodId) -> bool {
+    method != MethodId::OpenSession && method.info().rights != Rights::Operator
+}
+
 async fn authorise_and_serve(method: MethodId, mut call: Call<'_>) -> Outcome {
     let info = method.info();
+    if call.caller.standing != Standing::Current && !goes_on_unconfirmed(method) {
+        return Err(unconfirmed());
+    }
     match info.rights {
         Rights::Anyone => {}
         Rights::Operator if call.caller.principal.is_operator() => {}

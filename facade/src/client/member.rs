@@ -112,11 +112,15 @@ impl Member {
     }
 
     fn posting(&self, request: Bytes, patience: Duration) -> RequestBuilder {
+        self.posting_to("/mhs/v1/rpc", request, patience)
+    }
+
+    pub fn posting_to(&self, path: &str, request: Bytes, patience: Duration) -> RequestBuilder {
         let mut headers = self.credentials.clone();
         if let Some(first_seen) = self.first_seen {
             headers.insert(WAITED_HEADER, millis(first_seen.elapsed()).into());
         }
-        (self.http.post(self.url("/mhs/v1/rpc")))
+        (self.http.post(self.url(path)))
             .headers(headers)
             .header(CONTENT_TYPE, "application/json")
             .timeout(patience)

@@ -49,6 +49,12 @@ pub struct TokenView {
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub revoked_at: Option<Timestamp>,
+    /// Present for a sign-in: what the identity provider last said, as grants name them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<Vec<String>>,
+    /// Its bearer has signed out. A plan that it submitted goes on until it is revoked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub signed_out: bool,
 }
 
 /// Revokes a token, and ends its sessions.

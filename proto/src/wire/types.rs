@@ -11,7 +11,7 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::custody::{Arming, DeviceControls, OperatorNote};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::{Cause, Cut, End, EndedLease, Recipient};
-use fabric_schemas::principal::{Principal, PrincipalKind};
+use fabric_schemas::principal::{Person, Principal, PrincipalKind};
 use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, DeviceStop, Receipt};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::stop::StopOrder;
@@ -62,7 +62,8 @@ message!(AlarmStatus => pb::AlarmStatus {
 });
 message!(Vec<AlarmStatus> => pb::AlarmStatuses[alarms]);
 message!(Shelf => pb::Shelf { note, until, suspends_action });
-message!(Principal => pb::Principal { id, kind });
+message!(Principal => pb::Principal { id, kind, person });
+message!(Person => pb::Person { id, issuer, subject, name });
 message!(FacilityTime => pb::FacilityTime { era, time });
 message!(Head => pb::Head { seq, digest });
 message!(StopOrder => pb::StopOrder {

@@ -90,6 +90,8 @@ fn row(token: &TokenView) -> [String; 5] {
     let ends = match (token.revoked_at, token.expires_at) {
         (Some(at), _) => format!("revoked {at}"),
         (None, Some(at)) => at.to_string(),
+        (None, None) if token.signed_out => "signed out".to_owned(),
+        (None, None) if token.groups.is_some() => "with its sign-in".to_owned(),
         (None, None) => "never".to_owned(),
     };
     [

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fabric_access::quota::{Override, Quota};
 use fabric_access::rights::Directory;
-use fabric_access::session::SessionChange;
+use fabric_access::session::{SessionChange, Sessions};
 use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Scope};
 use fabric_schemas::glob::glob;
 use fabric_schemas::owner::Cause;
@@ -16,7 +16,7 @@ use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, SessionId, Tim
 use serde::{Deserialize, Serialize};
 
 use super::limits::{MAX_GRANTS, MAX_OVERRIDES, MAX_QUOTAS, MAX_TOKENS, REMEMBER_ENDED_TOKENS};
-use super::{Effects, Outcome, RowKey, State};
+use super::{Effects, Outcome, RowKey, SignIn, SignInChange, State};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Access {
@@ -39,6 +39,9 @@ pub struct Token {
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub revoked_at: Option<Timestamp>,
+    /// Present if it comes from the identity provider, and not from an operator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sign_in: Option<Box<SignIn>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,6 +55,7 @@ pub enum AccessChange {
     SetQuota(String, Quota),
     ClearQuota(String),
     Override(Override),
+    SignIn(SignInChange),
 }
 
 impl Token {
@@ -63,6 +67,7 @@ impl Token {
             created_at: now,
             expires_at: None,
             revoked_at: None,
+            sign_in: None,
         }
     }
 
@@ -89,7 +94,7 @@ impl Token {
     }
 
     fn is_lasting_operator(&self) -> bool {
-        self.is_operators() && self.ends_at().is_none()
+        self.is_operators() && self.ends_at().is_none() && self.sign_in.is_none()
     }
 }
 
@@ -99,7 +104,7 @@ fn invalid(reason: &str, message: String, remedy: &str) -> MhsError {
         .remedy(remedy)
 }
 
-fn check_room(held: usize, most: usize, what: &str) -> Result<(), MhsError> {
+pub(super) fn check_room(held: usize, most: usize, what: &str) -> Result<(), MhsError> {
     if held < most {
         return Ok(());
     }
@@ -132,19 +137,29 @@ impl Access {
         now: Timestamp,
     ) -> Result<Caller, MhsError> {
         token.check(now)?;
-        let caller = Caller::new(token.principal.clone(), self.grants.clone(), devices);
+        let caller = self.rights_of(token, devices);
         let mut caller = caller.with_credential(Credential {
             token_id: Some(token.token_id.clone()),
             scopes: token.scopes.clone(),
             expires_at: token.expires_at,
         });
         let id = &token.principal.id;
+        caller.signed_in_at = (token.sign_in.as_ref()).and_then(|it| it.confirmation.signed_in_at);
         caller.quota = self.quota(id);
         let overrides = self.overrides.iter();
         caller.overrides = (overrides.filter(|it| it.principal == *id && it.expires_at > now))
             .cloned()
             .collect();
         Ok(caller)
+    }
+
+    /// What the grants give the token's principal and its groups, whatever became of the token.
+    pub fn rights_of(&self, token: &Token, devices: Arc<Directory>) -> Caller {
+        let caller = Caller::new(token.principal.clone(), self.grants.clone(), devices);
+        match &token.sign_in {
+            Some(sign_in) => caller.in_groups(sign_in.confirmation.groups.clone()),
+            None => caller,
+        }
     }
 
     /// Each setting comes from the most exact pattern that has it.
@@ -192,7 +207,7 @@ impl Access {
     }
 
     fn create_token(&mut self, hash: Digest, token: Token, now: Timestamp) -> Result<(), MhsError> {
-        let Principal { id, kind } = &token.principal;
+        let Principal { id, kind, .. } = &token.principal;
         if (self.live_tokens(now)).any(|it| it.principal.id == *id && it.principal.kind != *kind) {
             let message = format!("{id} has a token as another kind of principal");
             return Err(invalid(
@@ -201,7 +216,8 @@ impl Access {
                 "Choose another id, or revoke that token.",
             ));
         }
-        check_room(self.live_tokens(now).count(), MAX_TOKENS, "tokens")?;
+        let issued = self.live_tokens(now).filter(|it| it.sign_in.is_none());
+        check_room(issued.count(), MAX_TOKENS, "tokens")?;
         let grace = if self.tokens.len() < MAX_TOKENS {
             REMEMBER_ENDED_TOKENS
         } else {
@@ -230,8 +246,9 @@ impl Access {
         Ok(Outcome::Done)
     }
 
-    fn apply(&mut self, change: AccessChange, now: Timestamp) -> Result<Outcome, MhsError> {
+    fn apply(&mut self, change: AccessChange, sessions: &Sessions, now: Timestamp) -> Result<Outcome, MhsError> {
         match change {
+            AccessChange::SignIn(change) => return self.change_sign_in(change, sessions, now),
             AccessChange::CreateToken(hash, token) => self.create_token(hash, token, now)?,
             AccessChange::RevokeToken(id) => return self.revoke_token(&id, now),
             AccessChange::AddGrant(grant) => match self.grant(&grant.id) {
@@ -298,7 +315,7 @@ impl State {
             AccessChange::RevokeToken(id) => Some(self.access.token(id)?.clone()),
             _ => None,
         };
-        let outcome = Arc::make_mut(&mut self.access).apply(change, self.time)?;
+        let outcome = Arc::make_mut(&mut self.access).apply(change, &self.sessions, self.time)?;
         effects.changed.insert(RowKey::Access);
         if let Some(token) = revoked.filter(|_| outcome == Outcome::Done) {
             for session in self.sessions_ending_with(&token, self.time) {

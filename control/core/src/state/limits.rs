@@ -41,6 +41,17 @@ pub const MAX_OVERRIDES: usize = 256;
 /// How long the use of an ended token is still recorded under its principal's name.
 pub const REMEMBER_ENDED_TOKENS: Duration = Duration::from_secs(30 * 86_400);
 
+// Sign-ins
+
+/// Beside the tokens that operators issue, so that people who sign in cannot crowd those out.
+pub const MAX_SIGN_INS: usize = 4096;
+/// Of one person, agents included. The one that has been idle longest makes way.
+pub const MAX_SIGN_INS_EACH: usize = 32;
+/// A sign-in that nobody has used for so long is forgotten.
+pub const FORGET_IDLE_SIGN_INS: Duration = Duration::from_secs(30 * 86_400);
+/// How long one member alone may use a sign-in's refresh token.
+pub const RECHECK_CLAIM: Duration = Duration::from_secs(90);
+
 // Approvals and permits
 
 /// How long a decision stands: to be collected, or to refuse the same request.

@@ -75,6 +75,9 @@ impl State {
             back(&mut token.created_at);
             token.expires_at.iter_mut().for_each(back);
         }
+        for sign_in in (access.tokens.values_mut()).filter_map(|it| it.sign_in.as_mut()) {
+            sign_in.move_back(by);
+        }
         for exception in &mut access.overrides {
             back(&mut exception.expires_at);
         }

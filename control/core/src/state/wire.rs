@@ -23,6 +23,7 @@ use super::{
     Run, Signoff, Token, Transition,
 };
 use super::{AlarmUpdate, ReceiverChange};
+use super::{Confirmation, RecheckClaim, SignIn, SignInChange};
 
 impl Proposal {
     pub fn encode(&self) -> Bytes {
@@ -107,8 +108,18 @@ oneof!(AccessChange => entry::AccessChange, entry::access_change::Kind {
     SetQuota(pattern, quota) = entry::SetQuota,
     ClearQuota(pattern),
     Override(exception),
+    SignIn(change),
 });
-message!(Token => entry::Token { token_id, principal, scopes, created_at, expires_at, revoked_at });
+oneof!(SignInChange => entry::SignInChange, entry::sign_in_change::Kind {
+    Add(hash, token) = entry::HashedToken,
+    Claim(token_id, member, confirmed_at) = entry::ClaimRecheck,
+    Confirm(token_id, confirmation) = entry::ConfirmSignIn,
+    SignOut(token_id),
+});
+message!(SignIn => entry::SignIn { confirmation, client, claim, signed_out });
+message!(RecheckClaim => entry::RecheckClaim { member, until });
+message!(Confirmation => entry::Confirmation { groups, at, good_until, signed_in_at, refresh_token });
+message!(Token => entry::Token { token_id, principal, scopes, created_at, expires_at, revoked_at, sign_in });
 
 oneof!(ApprovalChange => entry::ApprovalChange, entry::approval_change::Kind {
     Ask(approval),

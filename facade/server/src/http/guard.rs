@@ -124,6 +124,10 @@ pub async fn check_origin(
     if connection.is_overflow() {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
+    if origin.is_some() {
+        let exposed = HeaderValue::from_static("www-authenticate");
+        headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, exposed);
+    }
     headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
     response
 }
@@ -144,12 +148,31 @@ impl FromRequestParts<Arc<Site>> for Bearer {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Refusal> {
+        Self::of(parts, site, false).await
+    }
+}
+
+/// The sender of a message that may hold a stop, so the identity provider has not been asked.
+pub struct MayStop(pub Bearer);
+
+impl FromRequestParts<Arc<Site>> for MayStop {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Refusal> {
+        Bearer::of(parts, site, true).await.map(Self)
+    }
+}
+
+impl Bearer {
+    async fn of(parts: &mut Parts, site: &Site, at_once: bool) -> Result<Self, Refusal> {
         let token = bearer_token(&parts.headers).or_else(|| subprotocol_token(&parts.headers));
         let token = token.ok_or_else(|| {
             MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
         })?;
-        let identified = site.dispatcher.identify(token, Instant::now());
-        let mut arrival = identified.await?;
+        let mut arrival = match at_once {
+            true => (site.dispatcher.identify_at_once(token, Instant::now())).await?,
+            false => site.dispatcher.identify(token, Instant::now()).await?,
+        };
         let traceparent = parts.headers.get("traceparent");
         arrival.traceparent = traceparent.and_then(|it| Some(it.to_str().ok()?.to_owned()));
         arrival.first_seen -= waited(&parts.headers);
@@ -200,7 +223,7 @@ fn subprotocol_token(headers: &HeaderMap) -> Option<&str> {
         .find_map(|it| it.trim().strip_prefix("bearer."))
 }
 
-fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers
         .get(header::AUTHORIZATION)?
         .to_str()

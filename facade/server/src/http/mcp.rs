@@ -11,6 +11,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
+use fabric_access::Standing;
 use fabric_access::session::MAX_TTL_S;
 use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, Object, RawJson};
@@ -25,13 +26,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::artifacts::Download;
 use super::connections::Connection;
-use super::guard::Bearer;
+use super::guard::{Bearer, MayStop};
 use super::refusal::Refusal;
-use super::{MCP_PATH, Site, body};
+use super::{MCP_PATH, Site, body, sign_in};
 use crate::admission::{Arrival, RequestSummary, parsed_size};
 use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Reply, crashed};
-use fabric_mcp::{Channel, DEFAULT_WAIT_MS, HostState, Options, Presence, Projection, Upstream};
+use fabric_mcp::{Channel, DEFAULT_WAIT_MS, HostState, Options, Presence, Projection, STOP_TOOL, Upstream};
 
 const SESSION_HEADER: &str = "mcp-session-id";
 const VERSION_HEADER: &str = "mcp-protocol-version";
@@ -120,7 +121,22 @@ pub struct Params {
 pub async fn serve(
     State(site): State<Arc<Site>>,
     Extension(connection): Extension<Connection>,
-    Bearer { arrival }: Bearer,
+    bearer: Result<MayStop, Refusal>,
+    query: Result<Query<Params>, QueryRejection>,
+    request: Request,
+) -> Response {
+    let challenge = sign_in::Challenge::of(request.headers());
+    let answered = match bearer {
+        Ok(MayStop(Bearer { arrival })) => answer(site.clone(), connection, arrival, query, request).await,
+        Err(refusal) => Err(refusal),
+    };
+    answered.unwrap_or_else(|refusal| challenge.add_to(refusal, &site))
+}
+
+async fn answer(
+    site: Arc<Site>,
+    connection: Connection,
+    mut arrival: Arrival,
     query: Result<Query<Params>, QueryRejection>,
     request: Request,
 ) -> Result<Response, Refusal> {
@@ -141,6 +157,14 @@ pub async fn serve(
     let answer_memory = arrival.memory.another();
     // `rmcp` answers a body that is not JSON.
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let is_stop = message["method"] == "tools/call" && message["params"]["name"] == STOP_TOOL;
+    if arrival.caller.standing != Standing::Current && !is_stop {
+        let confirmed = site.dispatcher.identify(&arrival.token, arrival.at).await?;
+        (arrival.caller, arrival.authority) = (confirmed.caller, confirmed.authority);
+    }
+    // A host that signed in stays the same host when it gets a new access token.
+    let principal = &arrival.caller.principal;
+    let identity = (principal.acts_for()).map_or(&arrival.token, |_| &principal.id);
     let mcp_session = head
         .headers
         .get(SESSION_HEADER)
@@ -150,7 +174,7 @@ pub async fn serve(
         closed: connection.hung_up.clone(),
         mcp_session: mcp_session.map(str::to_owned),
     };
-    let (memory, notified) = hosts.with_entry(&arrival.token, |entry| {
+    let (memory, notified) = hosts.with_entry(identity, |entry| {
         (entry.memory.clone(), entry.follow(&message, &channel))
     });
     channel.cancelled = Some(match cancels_by_hanging_up(&head.headers) {
@@ -208,10 +232,9 @@ impl InProcess {
     async fn identify(&self) -> Result<Arrival, MhsError> {
         let (dispatcher, request) = (&self.site.dispatcher, &self.arrival);
         Ok(Arrival {
-            first_seen: request.first_seen,
             overflow: request.overflow,
             traceparent: request.traceparent.clone(),
-            ..dispatcher.identify(&request.token, Instant::now()).await?
+            ..dispatcher.identify_again(request, Instant::now()).await?
         })
     }
 }

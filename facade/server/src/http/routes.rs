@@ -8,11 +8,13 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, RawQuery, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use fabric_access::Standing;
+use fabric_facade::sign_in::unconfirmed;
 use fabric_schemas::{Code, DeviceId, EndpointId, MHS_VERSION, MhsError, Object};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::guard::Bearer;
+use super::guard::{Bearer, MayStop};
 use super::refusal::{Refusal, status_of};
 use super::{EVENTS_PATH, MCP_PATH, RPC_PATH, Site, WS_PATH, body};
 use crate::methods::{Call, schemas};
@@ -21,7 +23,7 @@ use fabric_facade::rpc::Reply;
 
 pub async fn rpc(
     State(site): State<Arc<Site>>,
-    bearer: Bearer,
+    MayStop(bearer): MayStop,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Refusal> {
@@ -42,9 +44,16 @@ pub async fn rpc(
     }
     let Bearer { arrival } = bearer;
     let bytes = body::read(body, &arrival.memory).await?;
+    // A token that was let in for the sake of a stop is refused like any other.
+    let status = |error: &MhsError| match error.code {
+        Code::Unauthenticated | Code::TokenExpired if arrival.caller.standing != Standing::Current => {
+            Some(StatusCode::UNAUTHORIZED)
+        }
+        _ => transport_status(error),
+    };
     let response = match site.dispatcher.answer(&arrival, &bytes).await {
         None => StatusCode::NO_CONTENT.into_response(),
-        Some(Reply::Single(response)) => match response.error().and_then(transport_status) {
+        Some(Reply::Single(response)) => match response.error().and_then(status) {
             Some(status) => Refusal::of(status, response).into_response(),
             None => Json(response).into_response(),
         },
@@ -136,6 +145,9 @@ pub async fn backup(
     if !by.is_operator() {
         let error = MhsError::new(Code::Forbidden, "only an operator may take a backup");
         return Err(error.reason("operator_required").into());
+    }
+    if bearer.arrival.caller.standing != Standing::Current {
+        return Err(unconfirmed().into());
     }
     let with_summary = query.as_deref() == Some("summary=true");
     let parts = site.dispatcher.endpoint.backup(by, with_summary).await?;

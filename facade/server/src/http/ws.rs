@@ -99,7 +99,10 @@ struct Caller {
 
 impl Caller {
     async fn identify(&self, at: Instant) -> Result<Arrival, MhsError> {
-        let arrival = self.site.dispatcher.identify(&self.token, at).await;
+        self.heed(self.site.dispatcher.identify(&self.token, at).await)
+    }
+
+    fn heed(&self, arrival: Result<Arrival, MhsError>) -> Result<Arrival, MhsError> {
         if arrival.as_ref().is_err_and(|it| it.code.area() == "AUTH") {
             self.rejected.cancel();
         }
@@ -135,7 +138,8 @@ impl Backend for Caller {
 
     async fn answer(&self, message: Bytes, arrived: Instant) -> Option<Bytes> {
         let served = async {
-            let arrival = self.identify(arrived).await?;
+            let identified = self.site.dispatcher.identify_at_once(&self.token, arrived);
+            let arrival = self.heed(identified.await)?;
             // The dispatcher would refuse it too, but without its id.
             arrival.memory.reserve(parsed_size(&message))?;
             let reply = self.site.dispatcher.answer(&arrival, &message).await;

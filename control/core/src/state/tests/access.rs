@@ -38,6 +38,7 @@ impl Lab {
             created_at: self.now,
             expires_at: None,
             revoked_at: None,
+            sign_in: None,
         };
         let create = AccessChange::CreateToken(token_hash(token_id.as_str()), token);
         assert_eq!(self.enact(Change::Access(create)), Outcome::Done);
