@@ -5,6 +5,9 @@ import subprocess
 
 import pytest
 
+# No test may find the facility that the user's own `labfabric login` remembers.
+os.environ["LABFABRIC_LOGIN"] = "/nonexistent/login.json"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -25,6 +25,7 @@ mod input;
 mod interrupt;
 pub mod keys;
 mod labels;
+pub mod login;
 pub mod output;
 mod outputs;
 mod overview;
@@ -33,6 +34,7 @@ mod progress;
 mod read;
 mod receipt;
 mod registry;
+mod remembered;
 mod report;
 mod reset;
 mod safe;
@@ -56,6 +58,10 @@ const CONCURRENCY: usize = 16;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Sign in with the facility's identity provider, or with --token-file, and remember the facility
+    Login(login::Login),
+    /// Sign out, and forget the facility
+    Logout(login::Logout),
     /// List the facility's devices, and which are on
     Devices(Connection),
     /// Show what a device measures and does, and the limits that hold for it
@@ -162,6 +168,8 @@ pub async fn run(command: Command) -> ExitCode {
         }};
     }
     let (json, outcome) = match command {
+        Command::Login(it) => (it.connection.json, it.run().await),
+        Command::Logout(it) => (it.json, it.run().await),
         Command::Devices(to) => (to.json, overview::devices(&to).await),
         Command::Hello(to) => (to.json, overview::hello(&to).await),
         // Their stdout is the protocol's, so an error goes to stderr even with `--json`.

@@ -91,7 +91,9 @@ fn groups() -> String {
 }
 
 fn scopes() -> Vec<String> {
-    ["profile", "email", "offline_access"].map(String::from).into()
+    ["profile", "email", "offline_access"]
+        .map(String::from)
+        .into()
 }
 
 fn mcp_scopes() -> Vec<String> {
@@ -129,7 +131,10 @@ impl SignInTable {
             Ok::<_, Mistake>(named.transpose()?.map(|it| it.text.trim().to_owned()))
         };
         let ca_pem = read("ca_file", &self.ca_file)?;
-        if ca_pem.as_ref().is_some_and(|it| !it.contains("CERTIFICATE-----")) {
+        if ca_pem
+            .as_ref()
+            .is_some_and(|it| !it.contains("CERTIFICATE-----"))
+        {
             let message = "the file holds no `CERTIFICATE` block; name the CA in PEM form";
             return Err(file.source.mistake_at(&["sign_in", "ca_file"], message));
         }
@@ -145,17 +150,32 @@ impl SignInTable {
         let is_issuer = |url: Url| is_confidential(&url) && url.query().is_none();
         let is_own = |name: &String| OWN_PARAMETERS.contains(&name.as_str());
         Some(if !Url::parse(&self.issuer).is_ok_and(is_issuer) {
-            ("issuer", "write the provider's https:// address, with no query; plain HTTP is for loopback only")
+            (
+                "issuer",
+                "write the provider's https:// address, with no query; plain HTTP is for loopback only",
+            )
         } else if self.client_id.is_empty() {
-            ("client_id", "write the id that the provider gave the facility's client")
+            (
+                "client_id",
+                "write the id that the provider gave the facility's client",
+            )
         } else if self.users.is_empty() && self.operators.is_empty() {
-            ("issuer", "nobody could sign in; list groups in `users` or `operators`")
+            (
+                "issuer",
+                "nobody could sign in; list groups in `users` or `operators`",
+            )
         } else if !RECHECK_S.contains(&self.recheck_s) {
             ("recheck_s", "write 2 to 86400 seconds")
         } else if self.parameters.keys().any(is_own) {
-            ("parameters", "this names a parameter that the protocol itself sets")
+            (
+                "parameters",
+                "this names a parameter that the protocol itself sets",
+            )
         } else if self.mcp_audiences.contains(&self.client_id) {
-            ("mcp_audiences", "an ID token would pass for an access token; use another audience than `client_id`")
+            (
+                "mcp_audiences",
+                "an ID token would pass for an access token; use another audience than `client_id`",
+            )
         } else {
             return None;
         })

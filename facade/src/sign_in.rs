@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 /// GET gives the [`Provider`], or null. POST takes a [`Step`], and gives a [`Progress`].
 pub const SIGN_IN_PATH: &str = "/mhs/v1/sign-in";
 
+/// Put after the token of a person's sign-in, it makes the caller that person's agent.
+pub const AS_AGENT: &str = "+agent";
+/// The host in that agent's id.
+pub const OWN_HOST: &str = "mcp";
+
 /// What anybody may know of the provider.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Provider {
@@ -68,9 +73,12 @@ pub enum Progress {
 }
 
 pub fn no_provider() -> MhsError {
-    MhsError::new(Code::UnsupportedFeature, "this endpoint has no identity provider")
-        .reason("no_provider")
-        .remedy("Use a token, or a member whose file has a `[sign_in]` table.")
+    MhsError::new(
+        Code::UnsupportedFeature,
+        "this endpoint has no identity provider",
+    )
+    .reason("no_provider")
+    .remedy("Use a token, or a member whose file has a `[sign_in]` table.")
 }
 
 /// For a caller whose groups are too old to go by.

@@ -92,6 +92,15 @@ impl Principal {
         self.person.as_deref().filter(|_| !self.is_person())
     }
 
+    /// The agent that acts for this person at the host `client`. Any other principal stays as it is.
+    pub fn into_agent(mut self, client: &str) -> Self {
+        if self.is_person() && self.person.is_some() {
+            self.id = format!("{}/{client}", self.id.replacen("person:", "agent:", 1));
+            self.kind = PrincipalKind::Agent;
+        }
+        self
+    }
+
     pub fn is_operator(&self) -> bool {
         self.kind == PrincipalKind::Operator
     }

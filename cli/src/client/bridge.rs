@@ -27,7 +27,7 @@ impl Mcp {
     pub async fn run(self) -> Outcome {
         let options = Options::new(self.devices, self.max_tools, self.wait_ms);
         let options = options.map_err(super::Failure::of_argument)?;
-        let client = self.connection.client()?;
+        let client = self.connection.client_for_agent()?;
         fabric_mcp::serve(client, options, stdin(), stdout(), interruption()?).await?;
         Ok(Exit::Success)
     }

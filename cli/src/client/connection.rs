@@ -1,19 +1,22 @@
 //! Where the facility is, and who is calling.
 
 use std::env;
+use std::ffi::OsString;
 use std::fs::File;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use fabric_facade::client::{Client, DEFAULT_PORT};
+use fabric_facade::sign_in::AS_AGENT;
 use fabric_source::{Mistake, Source};
 
 use super::Failure;
+use super::remembered::Remembered;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
-    /// An address of the facility; with several, calls fail over [default: http://127.0.0.1:7400]
+    /// An address of the facility; with several, calls fail over [default: that of `login`, or http://127.0.0.1:7400]
     #[arg(
         short = 'e',
         long = "endpoint",
@@ -23,7 +26,7 @@ pub struct Connection {
         global = true
     )]
     endpoints: Vec<String>,
-    /// A file that holds your token [default: the token in MHS_TOKEN, or the file MHS_TOKEN_FILE]
+    /// A file that holds your token [default: the token in MHS_TOKEN, the file MHS_TOKEN_FILE, or that of `login`]
     #[arg(
         long,
         value_name = "FILE",
@@ -45,7 +48,21 @@ impl Connection {
     }
 
     pub(super) fn client_of(&self, addresses: &[String]) -> Result<Client, Failure> {
-        self.connect(addresses, self.token()?)
+        self.connect(addresses, self.token(addresses)?)
+    }
+
+    /// For an agent host. With a person's sign-in it acts for them, and is never an operator.
+    pub(super) fn client_for_agent(&self) -> Result<Client, Failure> {
+        let addresses = self.addresses();
+        let is_sign_in = |token: &String| {
+            let held = Remembered::load().ok().flatten();
+            held.is_some_and(|it| it.signed_in && it.token == *token)
+        };
+        let token = match self.token(&addresses)? {
+            Some(token) if is_sign_in(&token) => Some(token + AS_AGENT),
+            other => other,
+        };
+        self.connect(&addresses, token)
     }
 
     /// The same facility, as the holder of another token.
@@ -56,12 +73,32 @@ impl Connection {
         )
     }
 
-    fn connect(&self, addresses: &[String], token: Option<String>) -> Result<Client, Failure> {
+    pub(super) fn connect(
+        &self,
+        addresses: &[String],
+        token: Option<String>,
+    ) -> Result<Client, Failure> {
+        let held = match Remembered::load() {
+            // Without it, nobody knows which facility is meant.
+            Err(failure) if !self.has_addresses() => return Err(failure),
+            held => held.ok().flatten().filter(|it| it.covers(addresses)),
+        };
+        let ca_pem = self.ca_pem(addresses, held.as_ref())?;
+        Client::new(addresses, token.as_deref(), ca_pem.as_deref()).map_err(Failure::of_argument)
+    }
+
+    pub(super) fn ca_pem(
+        &self,
+        addresses: &[String],
+        held: Option<&Remembered>,
+    ) -> Result<Option<String>, Mistake> {
         // A CA file that is missing must not hold up a call, least of all a stop, that needs none.
         let needs_ca = addresses.iter().any(|url| !url.starts_with("http://"));
-        let ca_file = self.ca_file.as_deref().filter(|_| needs_ca);
-        let ca_pem = ca_file.map(read_text).transpose()?;
-        Client::new(addresses, token.as_deref(), ca_pem.as_deref()).map_err(Failure::of_argument)
+        let ca_file = self
+            .ca_file
+            .as_deref()
+            .or(held.and_then(|it| it.ca_file.as_deref()));
+        ca_file.filter(|_| needs_ca).map(read_text).transpose()
     }
 
     /// Puts these settings into the environment of a program that may change its folder.
@@ -84,8 +121,12 @@ impl Connection {
         Ok(())
     }
 
-    /// Whether an address was given, rather than left at the default.
+    /// Whether an address was given or is remembered, rather than left at the default.
     pub(super) fn is_named(&self) -> bool {
+        self.has_addresses() || Remembered::load().is_ok_and(|it| it.is_some())
+    }
+
+    fn has_addresses(&self) -> bool {
         self.endpoints.iter().any(|it| !it.trim().is_empty())
     }
 
@@ -94,7 +135,10 @@ impl Connection {
             .filter(|address| !address.is_empty())
             .collect();
         if named.is_empty() {
-            return vec![format!("http://127.0.0.1:{DEFAULT_PORT}")];
+            return match Remembered::load() {
+                Ok(Some(held)) => held.endpoints,
+                _ => vec![format!("http://127.0.0.1:{DEFAULT_PORT}")],
+            };
         }
         // MHS_ENDPOINTS may also list `stdio:` commands, for other clients (CORE-121).
         let only_stdio = named.iter().all(|address| address.starts_with("stdio:"));
@@ -104,16 +148,31 @@ impl Connection {
             .collect()
     }
 
-    fn token(&self) -> Result<Option<String>, Mistake> {
-        let set = |name| env::var_os(name).filter(|value| !value.is_empty());
+    pub(super) fn token_of_argument(&self) -> Result<Option<String>, Mistake> {
+        let text = self.token_file.as_deref().map(read_text).transpose()?;
+        Ok(text.map(|it| it.trim().to_owned()))
+    }
+
+    pub(super) fn has_token_variable() -> bool {
+        set("MHS_TOKEN").or(set("MHS_TOKEN_FILE")).is_some()
+    }
+
+    pub(super) fn token(&self, addresses: &[String]) -> Result<Option<String>, Failure> {
         let text = match (&self.token_file, set("MHS_TOKEN"), set("MHS_TOKEN_FILE")) {
             (Some(file), ..) => read_text(file)?,
             (None, Some(token), _) => token.to_string_lossy().into_owned(),
             (None, None, Some(file)) => read_text(Path::new(&file))?,
-            (None, None, None) => return Ok(None),
+            (None, None, None) => {
+                let held = Remembered::load()?.filter(|it| it.covers(addresses));
+                return Ok(held.map(|it| it.token));
+            }
         };
         Ok(Some(text.trim().to_owned()))
     }
+}
+
+fn set(variable: &str) -> Option<OsString> {
+    env::var_os(variable).filter(|value| !value.is_empty())
 }
 
 /// A small file that the user named.

@@ -116,8 +116,10 @@ impl From<MhsError> for Failure {
             (_, "AUTH") => Exit::Denied,
             _ => Exit::Refused,
         };
-        if error.code == Code::Unauthenticated {
-            error = error.remedy("Give this facility's token with --token-file FILE or MHS_TOKEN.");
+        // What goes wrong with a sign-in comes with better advice.
+        let is_plain = !error.details.contains_key("reason") || error.has_reason("token_revoked");
+        if error.code == Code::Unauthenticated && is_plain {
+            error = error.remedy("Run `labfabric login`, or give this facility's token with --token-file FILE or MHS_TOKEN.");
         }
         Self { exit, error }
     }

@@ -157,7 +157,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
 
 /// The status that nobody, the viewer, the agent, another agent and the operator get.
 /// The session in a path is the agent's.
-fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 15] {
+fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 18] {
     let digest = Digest::of_bytes(b"none");
     let route = |pattern: &'static str, rest: &str, statuses| {
         let fixed = pattern.split('{').next().unwrap();
@@ -192,6 +192,10 @@ fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 15] {
         route("/readyz", "", [200; 5]),
         route("/", "", [200; 5]),
         route("/console/{*file}", "main.js", [200; 5]),
+        route("/mhs/v1/sign-in", "", [200; 5]),
+        // This facility has no identity provider.
+        route("/.well-known/oauth-protected-resource/mcp", "", [404; 5]),
+        route("/.well-known/oauth-protected-resource", "", [404; 5]),
     ]
 }
 

@@ -58,7 +58,6 @@ pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, Re
 pub use self::leases::{Lease, Leases, OrderChange};
 use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_REQUESTS};
 pub use self::maintenance::Maintenance;
-pub use self::sign_ins::{Confirmation, RecheckClaim, SignIn, SignInChange};
 pub use self::plans::{
     Attempt, Choice, Consent, Phase, Plans, Verdict, approvers_needed, final_receipt_id,
     find_binding, is_still_running, not_awaited, step_list, stopped, unknown_plan,
@@ -71,6 +70,7 @@ pub use self::record::Run;
 pub use self::restoration::Restoration;
 pub use self::roster::{Admission, DISMISSED, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Row, RowKey};
+pub use self::sign_ins::{Confirmation, RecheckClaim, SignIn, SignInChange};
 pub use self::succession::HandOver;
 pub use self::summary::{Attachment, ReceiptSummary};
 pub use self::versions::{Feature, Versions};

@@ -1,5 +1,6 @@
 //! Callers and their sessions.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use fabric_access::quota::{AuditEvent, Limit};
@@ -7,6 +8,7 @@ use fabric_access::session::{Session, SessionChange};
 use fabric_access::{Caller, Standing};
 use fabric_control_core::state::{Change, Outcome, Proposal, State};
 use fabric_facade::methods::{FindSession, FoundSession};
+use fabric_facade::sign_in::{AS_AGENT, OWN_HOST};
 use fabric_facade::{AdminRequest, Handler};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::secrets::token_hash;
@@ -49,7 +51,8 @@ impl Sessions {
     }
 
     pub async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
-        let hash = token_hash(token);
+        let lent = token.strip_suffix(AS_AGENT);
+        let hash = token_hash(lent.unwrap_or(token));
         let knows = |state: &State| {
             state
                 .access
@@ -61,7 +64,12 @@ impl Sessions {
         let access = access.ok_or_else(|| {
             MhsError::new(Code::Unauthenticated, "this facility has no such token")
         })?;
-        let token = &access.tokens[&hash];
+        let mut token = Cow::Borrowed(&access.tokens[&hash]);
+        if lent.is_some() {
+            let agent = token.principal.clone().into_agent(OWN_HOST);
+            token.to_mut().principal = agent;
+        }
+        let token = &*token;
         let now = self.cluster.now();
         let mut caller = access.caller(token, self.cluster.state().directory, now);
         if let Some(sign_in) = &token.sign_in {

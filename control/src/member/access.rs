@@ -172,7 +172,8 @@ impl Handler<ListTokens> for Rights {
             created_at: token.created_at,
             expires_at: token.expires_at,
             revoked_at: token.revoked_at,
-            groups: (token.sign_in.as_ref()).map(|it| Vec::from_iter(it.confirmation.groups.clone())),
+            groups: (token.sign_in.as_ref())
+                .map(|it| Vec::from_iter(it.confirmation.groups.clone())),
             signed_out: token.sign_in.as_ref().is_some_and(|it| it.signed_out),
         };
         let tokens = tokens.into_iter().map(view).collect();
@@ -191,7 +192,11 @@ impl Handler<RevokeToken> for Rights {
 }
 
 impl Rights {
-    pub async fn revoke(&self, by: &Principal, params: RevokeToken) -> Result<RevokedToken, MhsError> {
+    pub async fn revoke(
+        &self,
+        by: &Principal,
+        params: RevokeToken,
+    ) -> Result<RevokedToken, MhsError> {
         let RevokeToken { token_id, reason } = params;
         let (state, now) = (self.cluster.state(), self.cluster.now());
         let token = state.access.token(&token_id)?;
@@ -209,12 +214,7 @@ impl Rights {
         };
         let change = AccessChange::RevokeToken(token_id.clone());
         self.recorder
-            .record(
-                by,
-                Change::Access(change),
-                TOKEN_REVOKED,
-                &revocation,
-            )
+            .record(by, Change::Access(change), TOKEN_REVOKED, &revocation)
             .await?;
         let at = token.revoked_at.unwrap_or(now);
         let pending = self.orders.spread_revocation(&token_id, at).await;

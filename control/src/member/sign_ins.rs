@@ -13,7 +13,7 @@ use fabric_access::{Caller, Standing};
 use fabric_control_core::state::{SignInChange, Token};
 use fabric_control_methods::runtime::Runtime;
 use fabric_control_methods::sessions::Sessions;
-use fabric_facade::sign_in::{self, Progress, Step, unconfirmed};
+use fabric_facade::sign_in::{self, AS_AGENT, Progress, Step, unconfirmed};
 use fabric_oidc::{Polled, Provider, SealingKey, SignedIn, is_jwt};
 use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{Code, MhsError, TokenId};
@@ -28,6 +28,11 @@ use crate::cluster::Cluster;
 
 /// Anybody can take a step, and each makes a request to the provider.
 const MAX_OPEN_STEPS: usize = 32;
+
+/// The person's token, even if their agent brought it.
+fn own_token(bearer: &str) -> &str {
+    bearer.strip_suffix(AS_AGENT).unwrap_or(bearer)
+}
 
 pub struct SignIns {
     provider: Arc<Provider>,
@@ -50,7 +55,8 @@ impl SignIns {
         let rechecks = Arc::new(Rechecks::new(&provider, &ledger));
         tasks.spawn(rechecks.clone().keep_rechecking());
         tasks.spawn_on(&provider, |it| async move {
-            it.keep_keys(|error| tracing::warn!(%error, "nobody can sign in")).await;
+            it.keep_keys(|error| tracing::warn!(%error, "nobody can sign in"))
+                .await;
         });
         Arc::new(Self {
             agents: Agents::new(&provider, &ledger, tasks),
@@ -82,13 +88,14 @@ impl SignIns {
             true => self.agents.authenticate_at_once(bearer).await?,
             false => self.sessions.authenticate(bearer).await?,
         };
-        let (Some(person), Some(id)) = (&caller.principal.person, &caller.credential().token_id) else {
+        let (Some(person), Some(id)) = (&caller.principal.person, &caller.credential().token_id)
+        else {
             return Ok(caller);
         };
         if person.issuer != self.provider.settings().issuer {
             caller.standing = Standing::Expired(Self::other_provider());
-        } else if caller.principal.is_person() {
-            self.rechecks.note_use(id, bearer);
+        } else if !is_jwt(bearer) {
+            self.rechecks.note_use(id, own_token(bearer));
         }
         Ok(caller)
     }
@@ -98,7 +105,7 @@ impl SignIns {
         if is_jwt(bearer) {
             return self.agents.record(bearer).await;
         }
-        let token = self.ledger.by_bearer(bearer).ok_or_else(unconfirmed)?;
+        let token = (self.ledger.by_bearer(own_token(bearer))).ok_or_else(unconfirmed)?;
         let has_work = self.ledger.has_work(&token);
         self.rechecks.await_recheck(&token.token_id, has_work).await;
         let mut caller = self.sessions.authenticate(bearer).await?;
@@ -122,7 +129,10 @@ impl SignIns {
         })?;
         let (provider, now) = (&self.provider, self.ledger.cluster.now());
         match step {
-            Step::Authorize { redirect_uri, fresh } => {
+            Step::Authorize {
+                redirect_uri,
+                fresh,
+            } => {
                 let begun = provider.authorize(&redirect_uri, fresh).await?;
                 Ok(Progress::Redirect {
                     url: begun.url,
@@ -130,7 +140,11 @@ impl SignIns {
                     verifier: begun.verifier,
                 })
             }
-            Step::Redeem { redirect_uri, code, verifier } => {
+            Step::Redeem {
+                redirect_uri,
+                code,
+                verifier,
+            } => {
                 // A code serves once, so it is not spent where the sign-in could not be recorded.
                 self.ledger.cluster.authority()?;
                 let signed_in = provider.redeem(&redirect_uri, code, verifier, now).await?;
@@ -146,11 +160,16 @@ impl SignIns {
                     expires_in_s: code.expires_in.as_secs(),
                 })
             }
-            Step::Poll { device_code, interval_s } => {
+            Step::Poll {
+                device_code,
+                interval_s,
+            } => {
                 self.ledger.cluster.authority()?;
                 match provider.poll(device_code, interval_s, now).await? {
                     Polled::Done(signed_in) => self.admit(signed_in, bearer).await,
-                    Polled::AgainIn(pause) => Ok(Progress::Pending { interval_s: pause.as_secs() }),
+                    Polled::AgainIn(pause) => Ok(Progress::Pending {
+                        interval_s: pause.as_secs(),
+                    }),
                 }
             }
             Step::SignOut => self.sign_out(bearer.unwrap_or_default()).await,
@@ -159,13 +178,17 @@ impl SignIns {
 
     /// Somebody who signs in again keeps their token, and with it their sessions.
     async fn admit(&self, signed_in: SignedIn, held: Option<&str>) -> Result<Progress, MhsError> {
-        let SignedIn { account, refresh_token } = signed_in;
+        let SignedIn {
+            account,
+            refresh_token,
+        } = signed_in;
         let principal = account.principal()?;
         let is_own = |token: &Token| {
             let is_signed_in = token.sign_in.as_ref().is_some_and(|it| !it.signed_out);
             is_signed_in && token.revoked_at.is_none() && token.principal == principal
         };
-        let renewed = held.and_then(|bearer| Some((bearer, self.ledger.by_bearer(bearer).filter(is_own)?)));
+        let renewed =
+            held.and_then(|bearer| Some((bearer, self.ledger.by_bearer(bearer).filter(is_own)?)));
         let (bearer, id) = match &renewed {
             Some((bearer, token)) => ((*bearer).to_owned(), token.token_id.clone()),
             None => (generate_token(), TokenId::generate()),
@@ -180,7 +203,10 @@ impl SignIns {
             None => SignInChange::Add(token_hash(&bearer), token.clone()),
         };
         self.ledger.record(&token, change, SIGNED_IN).await?;
-        Ok(Progress::SignedIn { token: bearer, principal })
+        Ok(Progress::SignedIn {
+            token: bearer,
+            principal,
+        })
     }
 
     async fn sign_out(&self, bearer: &str) -> Result<Progress, MhsError> {

@@ -52,7 +52,7 @@ fn losses(state: &State, only: Option<&Name>, cause: &Cause, now: Timestamp) -> 
             .filter(|_| session.principal.person.is_some())
             .and_then(|id| state.access.token(id).ok());
         let caller = match signed_in {
-            Some(token) => state.access.rights_of(token, directory),
+            Some(token) => state.access.rights_of(&token.as_in(session), directory),
             None => Caller::new(session.principal.clone(), grants, directory),
         };
         let mut own = BTreeMap::new();

@@ -92,7 +92,11 @@ impl FromIterator<Grant> for Grants {
             }
             list.push(grant);
         }
-        Self(Arc::new(GrantIndex { list, index, by_alias }))
+        Self(Arc::new(GrantIndex {
+            list,
+            index,
+            by_alias,
+        }))
     }
 }
 

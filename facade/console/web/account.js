@@ -2,6 +2,7 @@
 
 import { call, errorOf, failure, setToken } from "./api.js";
 import { loadAnew } from "./members.js";
+import { finishSignIn, leaveProvider } from "./provider.js";
 import { Store } from "./store.js";
 
 const TOKEN_KEY = "labfabric.token";
@@ -10,6 +11,8 @@ const FAREWELL_KEY = "labfabric.farewell";
 /**
  * @typedef {object} Account
  * @property {string} id
+ * @property {string} name
+ * @property {boolean} isVouchedFor Whether the identity provider signed this person in.
  * @property {boolean} isOperator
  * @property {string} facility
  * @property {string} member
@@ -33,6 +36,8 @@ export async function signIn(token) {
   sessionStorage.setItem(TOKEN_KEY, token);
   account.set({
     id: principal.id,
+    name: principal.person?.name ?? principal.id,
+    isVouchedFor: Boolean(principal.person),
     isOperator: principal.kind === "operator",
     facility: hello.endpoint_id.replace(/^\w+:\/\//, "").split("/")[0],
     member,
@@ -44,8 +49,9 @@ export async function signIn(token) {
  * Loads the page anew, so that nothing of this person's stays in memory.
  * @param {WireError} [why]
  */
-export function signOut(why) {
+export async function signOut(why) {
   sessionStorage.removeItem(TOKEN_KEY);
+  if (!why && account.value?.isVouchedFor) await leaveProvider();
   if (why) sessionStorage.setItem(FAREWELL_KEY, JSON.stringify(why));
   loadAnew();
 }
@@ -60,10 +66,16 @@ export function takeLinkToken() {
 }
 
 /**
- * Signs in with this tab's token, if it has one.
+ * Signs in with what the identity provider sent, or with this tab's token if it has one.
  * @returns {Promise<WireError | null>} Why nobody is signed in, if there is something to say.
  */
 export async function resume() {
+  try {
+    const issued = await finishSignIn();
+    if (issued) sessionStorage.setItem(TOKEN_KEY, issued);
+  } catch (thrown) {
+    return errorOf(thrown);
+  }
   const [token, farewell] = [TOKEN_KEY, FAREWELL_KEY].map((key) => sessionStorage.getItem(key));
   sessionStorage.removeItem(FAREWELL_KEY);
   if (token === null) return farewell ? JSON.parse(farewell) : null;

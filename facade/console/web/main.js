@@ -17,9 +17,9 @@ function Console({ why }) {
 }
 
 takeLinkToken();
-followAddress();
 addEventListener("hashchange", () => (takeLinkToken() ? location.reload() : followAddress()));
 
 const why = await resume();
+followAddress();
 document.getElementById("loading")?.remove();
 render(html`<${Console} why=${why} />`, document.body);

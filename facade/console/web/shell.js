@@ -102,7 +102,7 @@ export function Shell() {
                 ${capitalised(tab)}${tab === "inbox" && waiting > 0 && html` <span class="count">${waiting}</span>`}
               </a>`)}
           </nav>
-          <span class="who" title=${me().id}>${me().id}</span>
+          <span class="who" title=${me().id}>${me().name}</span>
           <button class="small" onClick=${() => signOut()}>Sign out</button>
         </div>
         <${Badge} tone=${tone}>${word}<//>

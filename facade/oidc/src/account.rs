@@ -34,14 +34,18 @@ impl Account {
     pub(crate) fn of(claims: &Object, settings: &SignInTable) -> Result<Self, OidcError> {
         let subject = text(claims, "sub").filter(|it| it.len() <= MAX_SUBJECT_BYTES);
         let subject = subject.ok_or_else(|| missing("sub"))?;
-        let user = (text(claims, "preferred_username").or(text(claims, "email"))).unwrap_or(subject);
+        let user =
+            (text(claims, "preferred_username").or(text(claims, "email"))).unwrap_or(subject);
         let name = text(claims, "name").unwrap_or(user).chars();
         let tag = Digest::of_json(&[settings.issuer.as_str(), subject]).hex();
         let person = Person {
             id: format!("person:{}~{}", word(user), &tag[..TAG_DIGITS]),
             issuer: settings.issuer.clone(),
             subject: subject.to_owned(),
-            name: name.filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect(),
+            name: name
+                .filter(|c| !c.is_control())
+                .take(MAX_NAME_CHARS)
+                .collect(),
         };
 
         let groups: Vec<&str> = match groups_claim(claims, settings) {
@@ -70,7 +74,9 @@ impl Account {
     pub fn principal(&self) -> Result<Principal, MhsError> {
         let kind = self.kind.ok_or_else(|| {
             let (name, count) = (&self.person.name, self.groups.len());
-            let message = format!("{name} is in no group that may use this facility; the provider names {count}");
+            let message = format!(
+                "{name} is in no group that may use this facility; the provider names {count}"
+            );
             MhsError::new(Code::Forbidden, message)
                 .reason("not_admitted")
                 .remedy("Ask to be put in one of the groups that `[sign_in]` lists.")
@@ -82,11 +88,7 @@ impl Account {
 
     /// The person's agent at the host `client`. It is an agent whatever the person is.
     pub fn agent(&self, client: &str) -> Result<Principal, MhsError> {
-        let mut principal = self.principal()?;
-        let own = principal.id.replacen("person:", "agent:", 1);
-        principal.id = format!("{own}/{}", word(client));
-        principal.kind = PrincipalKind::Agent;
-        Ok(principal)
+        Ok(self.principal()?.into_agent(&word(client)))
     }
 }
 

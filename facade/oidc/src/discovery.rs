@@ -49,7 +49,10 @@ pub struct Discovery {
 /// A published key must not be a shared secret.
 fn signs(key: &Jwk) -> bool {
     !matches!(key.algorithm, AlgorithmParameters::OctetKey(_))
-        && matches!(key.common.public_key_use, None | Some(PublicKeyUse::Signature))
+        && matches!(
+            key.common.public_key_use,
+            None | Some(PublicKeyUse::Signature)
+        )
 }
 
 impl Provider {
@@ -103,7 +106,10 @@ impl Provider {
         let url = format!("{base}/.well-known/openid-configuration");
         let mut metadata: Metadata = self.http.get(&url, None).await?;
         if metadata.issuer != *issuer {
-            let why = format!("it calls itself {}, and `issuer` is {issuer}", metadata.issuer);
+            let why = format!(
+                "it calls itself {}, and `issuer` is {issuer}",
+                metadata.issuer
+            );
             return Err(OidcError::Unavailable(why));
         }
         let set: KeySet = self.http.get(&metadata.jwks_uri, None).await?;

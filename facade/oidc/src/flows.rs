@@ -104,7 +104,10 @@ fn refresh_token(tokens: &Tokens) -> Option<String> {
 
 impl Provider {
     pub async fn authorize(&self, redirect: &str, fresh: bool) -> Result<Authorization, OidcError> {
-        let client = self.client().await?.set_redirect_uri(redirect_url(redirect)?);
+        let client = self
+            .client()
+            .await?
+            .set_redirect_uri(redirect_url(redirect)?);
         let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
         // With the challenge as its nonce, the verifier is all that the browser has to keep.
         let mut request = (client.authorize_url(CsrfToken::new_random))
@@ -136,12 +139,19 @@ impl Provider {
         now: Timestamp,
     ) -> Result<SignedIn, OidcError> {
         if !VERIFIER_BYTES.contains(&verifier.len()) {
-            return Err(invalid("request_malformed", "`verifier` has the wrong length"));
+            return Err(invalid(
+                "request_malformed",
+                "`verifier` has the wrong length",
+            ));
         }
-        let client = self.client().await?.set_redirect_uri(redirect_url(redirect)?);
+        let client = self
+            .client()
+            .await?
+            .set_redirect_uri(redirect_url(redirect)?);
         let verifier = PkceCodeVerifier::new(verifier);
         let nonce = PkceCodeChallenge::from_code_verifier_sha256(&verifier);
-        let request = (client.exchange_code(AuthorizationCode::new(code))).set_pkce_verifier(verifier);
+        let request =
+            (client.exchange_code(AuthorizationCode::new(code))).set_pkce_verifier(verifier);
         let tokens = request.request_async(&self.http).await.map_err(failed)?;
         self.signed_in(&tokens, Some(nonce.as_str()), now).await
     }
@@ -156,7 +166,9 @@ impl Provider {
         }
         let given: StandardDeviceAuthorizationResponse =
             request.request_async(&self.http).await.map_err(failed)?;
-        let with_code = given.verification_uri_complete().map(|it| it.secret().clone());
+        let with_code = given
+            .verification_uri_complete()
+            .map(|it| it.secret().clone());
         Ok(DeviceCode {
             url: with_code.unwrap_or_else(|| given.verification_uri().as_str().to_owned()),
             user_code: given.user_code().secret().clone(),
@@ -230,7 +242,9 @@ impl Provider {
         now: Timestamp,
     ) -> Result<SignedIn, OidcError> {
         let jwt = tokens.extra_fields().id_token.as_ref();
-        let claims = self.id_token(jwt.ok_or_else(|| missing("id_token"))?, now).await?;
+        let claims = self
+            .id_token(jwt.ok_or_else(|| missing("id_token"))?, now)
+            .await?;
         if nonce.is_some() && text(&claims, "nonce") != nonce {
             return Err(invalid("wrong_nonce", "it answers another request"));
         }
@@ -254,7 +268,10 @@ impl Provider {
             let bearer = tokens.access_token().secret().as_str();
             let mut info: Object = self.http.get(url, Some(bearer)).await?;
             if (claims.get("sub")).is_some_and(|subject| Some(subject) != info.get("sub")) {
-                return Err(invalid("wrong_subject", "its user info is about somebody else"));
+                return Err(invalid(
+                    "wrong_subject",
+                    "its user info is about somebody else",
+                ));
             }
             info.extend(claims);
             claims = info;
@@ -278,10 +295,13 @@ impl Provider {
             return Ok(client);
         };
         let methods = &metadata.token_endpoint_auth_methods_supported;
-        let place = match methods.is_empty() || methods.iter().any(|it| it == "client_secret_basic") {
+        let place = match methods.is_empty() || methods.iter().any(|it| it == "client_secret_basic")
+        {
             true => AuthType::BasicAuth,
             false => AuthType::RequestBody,
         };
-        Ok(client.set_client_secret(ClientSecret::new(secret)).set_auth_type(place))
+        Ok(client
+            .set_client_secret(ClientSecret::new(secret))
+            .set_auth_type(place))
     }
 }

@@ -40,7 +40,11 @@ pub enum OidcError {
 impl From<OidcError> for MhsError {
     fn from(error: OidcError) -> Self {
         let (code, reason, remedy) = match &error {
-            OidcError::Unavailable(_) => (Code::Unavailable, "provider_unavailable", "Try again, or use a token."),
+            OidcError::Unavailable(_) => (
+                Code::Unavailable,
+                "provider_unavailable",
+                "Try again, or use a token.",
+            ),
             OidcError::Refused(_) => (Code::Unauthenticated, "provider_refused", "Sign in again."),
             OidcError::Invalid { reason, .. } => (
                 Code::Unauthenticated,

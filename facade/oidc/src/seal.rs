@@ -16,9 +16,16 @@ impl SealingKey {
     }
 
     pub fn seal(&self, refresh_token: &str) -> Vec<u8> {
-        let (nonce, mut sealed) = (random_bytes::<NONCE_LEN>(), refresh_token.as_bytes().to_vec());
+        let (nonce, mut sealed) = (
+            random_bytes::<NONCE_LEN>(),
+            refresh_token.as_bytes().to_vec(),
+        );
         (self.0)
-            .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut sealed)
+            .seal_in_place_append_tag(
+                Nonce::assume_unique_for_key(nonce),
+                Aad::empty(),
+                &mut sealed,
+            )
             .expect("a token is within what the cipher can take");
         [&nonce[..], &sealed].concat()
     }

@@ -63,9 +63,14 @@ pub fn text<'a>(claims: &'a Object, name: &str) -> Option<&'a str> {
 
 impl Provider {
     pub async fn access_token(&self, jwt: &str, now: Timestamp) -> Result<AccessToken, OidcError> {
-        let claims = self.verify(jwt, &self.settings().mcp_audiences, now).await?;
+        let claims = self
+            .verify(jwt, &self.settings().mcp_audiences, now)
+            .await?;
         if claims.contains_key("cnf") {
-            return Err(invalid("token_bound", "it is bound to a key, and no bearer token"));
+            return Err(invalid(
+                "token_bound",
+                "it is bound to a key, and no bearer token",
+            ));
         }
         // RFC 9068 has the first. Keycloak, Entra ID and Okta have the others.
         let mut names = ["client_id", "azp", "appid", "cid"].into_iter();

@@ -255,12 +255,14 @@ impl Dispatcher {
 
     /// Finds out whose token it is, and whether this endpoint has the authority to say so.
     pub async fn identify(&self, token: &str, at: Instant) -> Result<Arrival, MhsError> {
-        self.arrive(token, at, || self.endpoint.authenticate(token)).await
+        self.arrive(token, at, || self.endpoint.authenticate(token))
+            .await
     }
 
     /// For a message that may hold a stop. [`Self::answer`] heeds the caller's standing.
     pub async fn identify_at_once(&self, token: &str, at: Instant) -> Result<Arrival, MhsError> {
-        self.arrive(token, at, || self.endpoint.authenticate_at_once(token)).await
+        self.arrive(token, at, || self.endpoint.authenticate_at_once(token))
+            .await
     }
 
     /// For a later part of a request, which meets the token and grants of its own moment. An access

@@ -7,7 +7,8 @@ from stand_in import StandIn
 
 
 @pytest.fixture(autouse=True)
-def no_settings_of_the_user(monkeypatch):
+def no_settings_of_the_user(monkeypatch, tmp_path):
+    monkeypatch.setenv("LABFABRIC_LOGIN", str(tmp_path / "login.json"))
     for name in [name for name in os.environ if name.startswith("MHS_")]:
         monkeypatch.delenv(name)
 

@@ -1,12 +1,13 @@
 //! Principals: their tokens, grants, limits and overrides.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::quota::{Override, Quota};
 use fabric_access::rights::Directory;
-use fabric_access::session::{SessionChange, Sessions};
+use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Scope};
 use fabric_schemas::glob::glob;
 use fabric_schemas::owner::Cause;
@@ -85,6 +86,19 @@ impl Token {
         }
     }
 
+    pub fn opened(&self, session: &Session) -> bool {
+        session.opened_with.token_id.as_ref() == Some(&self.token_id)
+    }
+
+    /// As it was when it opened the session: a person may have lent it to their agent.
+    pub fn as_in(&self, session: &Session) -> Cow<'_, Self> {
+        let mut token = Cow::Borrowed(self);
+        if session.principal.acts_for().is_some() {
+            token.to_mut().principal = session.principal.clone();
+        }
+        token
+    }
+
     fn ends_at(&self) -> Option<Timestamp> {
         self.revoked_at.or(self.expires_at)
     }
@@ -144,7 +158,9 @@ impl Access {
             expires_at: token.expires_at,
         });
         let id = &token.principal.id;
-        caller.signed_in_at = (token.sign_in.as_ref()).and_then(|it| it.confirmation.signed_in_at);
+        caller.signed_in_at = (token.sign_in.as_ref())
+            .filter(|_| token.principal.is_person())
+            .and_then(|it| it.confirmation.signed_in_at);
         caller.quota = self.quota(id);
         let overrides = self.overrides.iter();
         caller.overrides = (overrides.filter(|it| it.principal == *id && it.expires_at > now))
@@ -246,7 +262,12 @@ impl Access {
         Ok(Outcome::Done)
     }
 
-    fn apply(&mut self, change: AccessChange, sessions: &Sessions, now: Timestamp) -> Result<Outcome, MhsError> {
+    fn apply(
+        &mut self,
+        change: AccessChange,
+        sessions: &Sessions,
+        now: Timestamp,
+    ) -> Result<Outcome, MhsError> {
         match change {
             AccessChange::SignIn(change) => return self.change_sign_in(change, sessions, now),
             AccessChange::CreateToken(hash, token) => self.create_token(hash, token, now)?,
@@ -335,8 +356,9 @@ impl State {
         let (id, principal) = (&token.token_id, &token.principal.id);
         let is_last = (self.access.live_tokens(now))
             .all(|it| it.token_id == *id || it.principal.id != *principal);
-        let live = self.sessions.live_of(principal, now);
-        live.filter(|it| is_last || it.opened_with.token_id.as_ref() == Some(id))
+        let is_own = |it: &Session| is_last && it.principal.id == *principal;
+        (self.sessions.iter())
+            .filter(|it| it.remaining(now).is_ok() && (is_own(it) || token.opened(it)))
             .map(|it| it.id.clone())
             .collect()
     }

@@ -193,8 +193,8 @@ impl State {
 
     /// The plan's principal, with the grants that it has now.
     pub fn plan_caller(&self, spec: &PlanSpec, now: Timestamp) -> Result<Caller, MhsError> {
-        let token = self.token_of(spec, now)?;
-        self.access.caller(token, self.directory.clone(), now)
+        let token = self.token_of(spec, now)?.as_in(&spec.session);
+        self.access.caller(&token, self.directory.clone(), now)
     }
 
     /// Whether the plan still has all that it needs to go on.

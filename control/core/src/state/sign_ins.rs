@@ -89,8 +89,7 @@ impl Token {
 
     /// Whether a session or a plan rests on it.
     pub fn has_work(&self, sessions: &Sessions, now: Timestamp) -> bool {
-        let mut live = sessions.live_of(&self.principal.id, now);
-        live.any(|it| it.opened_with.token_id.as_ref() == Some(&self.token_id))
+        (sessions.iter()).any(|it| self.opened(it) && it.remaining(now).is_ok())
     }
 
     fn belongs_to(&self, person: &Person) -> bool {
@@ -198,7 +197,11 @@ impl Access {
         }
         idle.sort();
         idle.truncate((own + 1).saturating_sub(MAX_SIGN_INS_EACH));
-        check_room(own - idle.len(), MAX_SIGN_INS_EACH, "sign-ins of yours with work under way")?;
+        check_room(
+            own - idle.len(),
+            MAX_SIGN_INS_EACH,
+            "sign-ins of yours with work under way",
+        )?;
         check_room(all - idle.len(), MAX_SIGN_INS, "sign-ins")?;
         for hash in over.iter().chain(idle.iter().map(|(_, hash)| hash)) {
             self.tokens.remove(hash);
@@ -240,5 +243,8 @@ impl Access {
 }
 
 fn not_a_sign_in() -> MhsError {
-    MhsError::new(Code::InvalidParams, "this token does not come from a sign-in")
+    MhsError::new(
+        Code::InvalidParams,
+        "this token does not come from a sign-in",
+    )
 }

@@ -51,7 +51,9 @@ impl Agents {
     pub async fn authenticate_at_once(&self, jwt: &str) -> Result<Caller, MhsError> {
         let presented = self.present(jwt).await?;
         let (state, now) = (self.ledger.cluster.state(), self.ledger.cluster.now());
-        let mut caller = state.access.caller(&presented.token, state.directory.clone(), now)?;
+        let mut caller = state
+            .access
+            .caller(&presented.token, state.directory.clone(), now)?;
         if presented.good_until <= now {
             let message = format!("the access token was good until {}", presented.good_until);
             let error = MhsError::new(Code::TokenExpired, message).remedy("Get a new one.");
@@ -67,7 +69,9 @@ impl Agents {
 
     /// Has raft record an access token that is new.
     pub async fn record(&self, jwt: &str) -> Result<Caller, MhsError> {
-        let Presented { token, news, held, .. } = self.present(jwt).await?;
+        let Presented {
+            token, news, held, ..
+        } = self.present(jwt).await?;
         if let Some(said) = news {
             self.ledger.cluster.authority()?;
             let change = SignInChange::Add(token_hash(jwt), token.clone());
@@ -80,12 +84,20 @@ impl Agents {
         match &caller.standing {
             Standing::Current => Ok(caller),
             Standing::Expired(error) => Err(error.clone()),
-            _ => Err(MhsError::new(Code::Unavailable, "this member has yet to apply the sign-in")),
+            _ => Err(MhsError::new(
+                Code::Unavailable,
+                "this member has yet to apply the sign-in",
+            )),
         }
     }
 
     async fn present(&self, jwt: &str) -> Result<Presented, MhsError> {
-        let known = |token: Token, good_until| Presented { token, good_until, news: None, held: None };
+        let known = |token: Token, good_until| Presented {
+            token,
+            good_until,
+            news: None,
+            held: None,
+        };
         // One that the cluster has checked needs no key, so it serves at a member that started
         // while the provider was down.
         if let Some(token) = self.ledger.by_bearer(jwt)
@@ -96,14 +108,23 @@ impl Agents {
         let now = self.ledger.cluster.now();
         let given = self.provider.access_token(jwt, now).await?;
         if given.client.len() > MAX_CLIENT_BYTES {
-            return Err(MhsError::new(Code::Unauthenticated, "the client's id is too long"));
+            return Err(MhsError::new(
+                Code::Unauthenticated,
+                "the client's id is too long",
+            ));
         }
         // Its groups are as old as it is, and only a newer one shows that a group was removed.
-        let mut said = confirmation(&given.account, given.issued_at, self.provider.settings().recheck());
+        let mut said = confirmation(
+            &given.account,
+            given.issued_at,
+            self.provider.settings().recheck(),
+        );
         said.good_until = said.good_until.min(given.expires_at);
 
         let access = self.ledger.cluster.state().access;
-        let held = access.agent_of(&given.account.person, &given.client).cloned();
+        let held = access
+            .agent_of(&given.account.person, &given.client)
+            .cloned();
         if let Some(held) = held.as_ref().filter(|it| !is_news(&said, it)) {
             given.account.principal()?;
             return Ok(known(held.clone(), said.good_until));
@@ -145,7 +166,9 @@ fn is_news(said: &Confirmation, held: &Token) -> bool {
     };
     match held.revoked_at {
         Some(at) => said.at > at,
-        None if said.at == former.at => said.groups != former.groups && said.groups.is_subset(&former.groups),
+        None if said.at == former.at => {
+            said.groups != former.groups && said.groups.is_subset(&former.groups)
+        }
         None => said.at > former.at,
     }
 }

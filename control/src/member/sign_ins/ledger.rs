@@ -69,7 +69,10 @@ impl Ledger {
     /// A change that is not worth a receipt.
     pub async fn write(&self, change: SignInChange) -> Result<(), MhsError> {
         let replica: Arc<dyn Replica> = self.cluster.clone();
-        let proposal = Proposal::new(replica.new_id(), Change::Access(AccessChange::SignIn(change)));
+        let proposal = Proposal::new(
+            replica.new_id(),
+            Change::Access(AccessChange::SignIn(change)),
+        );
         self.cluster.write(&proposal).await.map(drop)
     }
 

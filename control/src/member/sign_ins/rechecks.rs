@@ -149,14 +149,21 @@ impl Rechecks {
         (said.at.plus(half) <= self.ledger.cluster.now()).then_some((token, sign_in))
     }
 
-    async fn recheck(&self, watch: &Watch, unrecorded: &mut Option<Verdict>) -> Result<(), MhsError> {
+    async fn recheck(
+        &self,
+        watch: &Watch,
+        unrecorded: &mut Option<Verdict>,
+    ) -> Result<(), MhsError> {
         let _place = self.places.acquire().await;
         if unrecorded.is_none() {
             let Some((token, sign_in)) = self.due(&watch.id) else {
                 return Ok(());
             };
             if let Err(error) = self.claim(&watch.id, &sign_in).await {
-                return self.await_other_member(&watch.id, &sign_in).await.ok_or(error);
+                return self
+                    .await_other_member(&watch.id, &sign_in)
+                    .await
+                    .ok_or(error);
             }
             *unrecorded = Some(self.ask(watch, &token, sign_in.confirmation).await?);
         }
@@ -183,7 +190,10 @@ impl Rechecks {
             Some(claim) if claim.until > now.plus(CLAIM_NEEDED) => Ok(()),
             _ => {
                 let (member, at) = (cluster.name.clone(), sign_in.confirmation.at);
-                (self.ledger.write(SignInChange::Claim(id.clone(), member, at))).await
+                (self
+                    .ledger
+                    .write(SignInChange::Claim(id.clone(), member, at)))
+                .await
             }
         }
     }
@@ -202,15 +212,29 @@ impl Rechecks {
         answered.await.then_some(())
     }
 
-    async fn ask(&self, watch: &Watch, token: &Token, former: Confirmation) -> Result<Verdict, MhsError> {
-        let ends = |why| Verdict { said: None, ends: Some(why), is_whole: true };
+    async fn ask(
+        &self,
+        watch: &Watch,
+        token: &Token,
+        former: Confirmation,
+    ) -> Result<Verdict, MhsError> {
+        let ends = |why| Verdict {
+            said: None,
+            ends: Some(why),
+            is_whole: true,
+        };
         let Some(held) = watch.key.open(&former.refresh_token) else {
             return Ok(ends("its refresh token cannot be read"));
         };
         // From before the question, so that the bound holds however slow the answer is.
         let now = self.ledger.cluster.now();
-        let Refreshed { refresh_token, account } = match self.provider.refresh(held, now).await {
-            Err(OidcError::Refused(_)) => return Ok(ends("the identity provider ended the sign-in")),
+        let Refreshed {
+            refresh_token,
+            account,
+        } = match self.provider.refresh(held, now).await {
+            Err(OidcError::Refused(_)) => {
+                return Ok(ends("the identity provider ended the sign-in"));
+            }
             refreshed => refreshed?,
         };
         let refresh_token = watch.key.seal(&refresh_token);
@@ -219,8 +243,15 @@ impl Rechecks {
             Ok(_) => return Ok(ends("the identity provider answered about somebody else")),
             Err(error) => {
                 tracing::warn!(token = %watch.id, %error, "a sign-in's groups cannot be read");
-                let said = Some(Confirmation { refresh_token, ..former });
-                return Ok(Verdict { said, ends: None, is_whole: false });
+                let said = Some(Confirmation {
+                    refresh_token,
+                    ..former
+                });
+                return Ok(Verdict {
+                    said,
+                    ends: None,
+                    is_whole: false,
+                });
             }
         };
         let mut said = Confirmation {
@@ -240,6 +271,10 @@ impl Rechecks {
             // No call may pass between this entry and the revocation.
             said.good_until = former.good_until;
         }
-        Ok(Verdict { said: Some(said), ends, is_whole: true })
+        Ok(Verdict {
+            said: Some(said),
+            ends,
+            is_whole: true,
+        })
     }
 }

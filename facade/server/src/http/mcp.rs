@@ -32,7 +32,10 @@ use super::{MCP_PATH, Site, body, sign_in};
 use crate::admission::{Arrival, RequestSummary, parsed_size};
 use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Reply, crashed};
-use fabric_mcp::{Channel, DEFAULT_WAIT_MS, HostState, Options, Presence, Projection, STOP_TOOL, Upstream};
+use fabric_facade::sign_in::AS_AGENT;
+use fabric_mcp::{
+    Channel, DEFAULT_WAIT_MS, HostState, Options, Presence, Projection, STOP_TOOL, Upstream,
+};
 
 const SESSION_HEADER: &str = "mcp-session-id";
 const VERSION_HEADER: &str = "mcp-protocol-version";
@@ -127,7 +130,9 @@ pub async fn serve(
 ) -> Response {
     let challenge = sign_in::Challenge::of(request.headers());
     let answered = match bearer {
-        Ok(MayStop(Bearer { arrival })) => answer(site.clone(), connection, arrival, query, request).await,
+        Ok(MayStop(Bearer { arrival })) => {
+            answer(site.clone(), connection, arrival, query, request).await
+        }
         Err(refusal) => Err(refusal),
     };
     answered.unwrap_or_else(|refusal| challenge.add_to(refusal, &site))
@@ -157,6 +162,12 @@ async fn answer(
     let answer_memory = arrival.memory.another();
     // `rmcp` answers a body that is not JSON.
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
+    // Whoever speaks MCP with a person's own token is that person's agent.
+    if arrival.caller.principal.is_person() && arrival.caller.principal.person.is_some() {
+        arrival.token.push_str(AS_AGENT);
+        let lent = site.dispatcher.identify_at_once(&arrival.token, arrival.at);
+        arrival.caller = lent.await?.caller;
+    }
     let is_stop = message["method"] == "tools/call" && message["params"]["name"] == STOP_TOOL;
     if arrival.caller.standing != Standing::Current && !is_stop {
         let confirmed = site.dispatcher.identify(&arrival.token, arrival.at).await?;
@@ -164,7 +175,10 @@ async fn answer(
     }
     // A host that signed in stays the same host when it gets a new access token.
     let principal = &arrival.caller.principal;
-    let identity = (principal.acts_for()).map_or(&arrival.token, |_| &principal.id);
+    let identity = match principal.acts_for().is_some() && !arrival.token.ends_with(AS_AGENT) {
+        true => &principal.id,
+        false => &arrival.token,
+    };
     let mcp_session = head
         .headers
         .get(SESSION_HEADER)

@@ -46,7 +46,9 @@ pub async fn rpc(
     let bytes = body::read(body, &arrival.memory).await?;
     // A token that was let in for the sake of a stop is refused like any other.
     let status = |error: &MhsError| match error.code {
-        Code::Unauthenticated | Code::TokenExpired if arrival.caller.standing != Standing::Current => {
+        Code::Unauthenticated | Code::TokenExpired
+            if arrival.caller.standing != Standing::Current =>
+        {
             Some(StatusCode::UNAUTHORIZED)
         }
         _ => transport_status(error),

@@ -53,7 +53,8 @@ pub async fn metadata(
     State(site): State<Arc<Site>>,
     headers: HeaderMap,
 ) -> Result<Json<ResourceMetadata>, Refusal> {
-    let provider = for_hosts(&site).ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, no_provider()))?;
+    let provider =
+        for_hosts(&site).ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, no_provider()))?;
     let origin = Challenge::of(&headers).origin(&site, &provider);
     Ok(Json(ResourceMetadata {
         resource: format!("{origin}{MCP_PATH}"),
@@ -90,7 +91,8 @@ impl Challenge {
             && let Some(provider) = for_hosts(site)
         {
             let (origin, scope) = (self.origin(site, &provider), provider.mcp_scopes.join(" "));
-            let mut text = format!("Bearer resource_metadata=\"{origin}{METADATA_PATH}\", scope=\"{scope}\"");
+            let mut text =
+                format!("Bearer resource_metadata=\"{origin}{METADATA_PATH}\", scope=\"{scope}\"");
             if self.had_token {
                 text.push_str(", error=\"invalid_token\"");
             }
@@ -104,7 +106,10 @@ impl Challenge {
     /// Behind a proxy that ends TLS, only an audience shows that hosts come by `https`.
     fn origin(&self, site: &Site, provider: &Provider) -> String {
         let secure = format!("https://{}", self.host);
-        match provider.mcp_audiences.contains(&format!("{secure}{MCP_PATH}")) {
+        match provider
+            .mcp_audiences
+            .contains(&format!("{secure}{MCP_PATH}"))
+        {
             true => secure,
             false => format!("{}://{}", site.allowed.scheme, self.host),
         }

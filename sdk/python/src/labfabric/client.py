@@ -26,11 +26,10 @@ def connect(
 ) -> Client:
     """A client that fails over between `urls`. Nothing is sent until it is used.
 
-    What is left out comes from `MHS_ENDPOINTS`, `MHS_TOKEN`, `MHS_TOKEN_FILE` and `MHS_CA_FILE`.
+    What is left out comes from `MHS_ENDPOINTS`, `MHS_TOKEN`, `MHS_TOKEN_FILE` and `MHS_CA_FILE`,
+    and then from what `labfabric login` remembers.
     """
-    addresses = [str(address) for address in settings.addresses(urls)]
-    token = settings.token(token, token_file)
-    return Client(Transport.to(settings.Connection(addresses, token, settings.ca_file(ca_file))))
+    return Client(Transport.to(settings.connection(urls, token, token_file, ca_file)))
 
 
 class Client:

@@ -1,6 +1,7 @@
 """Where the facility is and who is calling: from arguments, or else as the command line has it."""
 
 import ipaddress
+import json
 import os
 import re
 import ssl
@@ -46,6 +47,43 @@ class Connection:
     urls: list[str]
     token: str | None = field(repr=False)
     ca_file: str | None
+
+
+def connection(
+    urls: Iterable[str | Iterable[str]], given: str | None, file: File | None, ca: File | None
+) -> Connection:
+    """What is neither given nor in the environment comes from `labfabric login`."""
+    groups, secret, ca_path = list(urls), token(given, file), ca_file(ca)
+    is_named = bool(groups or os.environ.get("MHS_ENDPOINTS", "").replace(",", "").strip())
+    held = _remembered(is_needed=not is_named or secret is None)
+    chosen = addresses(held.urls if held and not is_named else groups)
+    # Its token and its CA go to no other address.
+    if held and set(chosen) <= set(addresses(held.urls)):
+        secret, ca_path = secret or held.token, ca_path or held.ca_file
+    return Connection([str(address) for address in chosen], secret, ca_path)
+
+
+def _remembered(*, is_needed: bool) -> Connection | None:
+    home = os.environ.get("HOME")
+    config = os.environ.get("XDG_CONFIG_HOME") or (home and os.path.join(home, ".config"))
+    file = os.environ.get("LABFABRIC_LOGIN") or (config and f"{config}/labfabric/login.json")
+    if not file:
+        return None
+    try:
+        with open(file, "rb") as stream:
+            held = json.loads(stream.read(_MAX_TOKEN_FILE_BYTES))
+        urls, secret, ca = held["endpoints"], held["token"], held["ca_file"]
+        texts = [*urls, secret, ca or ""]
+        if held["version"] == 1 and urls and all(isinstance(it, str) for it in texts):
+            return Connection(list(urls), secret, ca)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, LookupError, TypeError):
+        pass
+    if is_needed:
+        remediation = "Run `labfabric login -e URL` again, or delete the file."
+        raise mistake(f"{file} is not as `labfabric login` wrote it", remediation)
+    return None
 
 
 def addresses(given: Iterable[str | Iterable[str]]) -> list[Address]:
