@@ -299,6 +299,11 @@ def test_a_plan_is_whole_only_once_it_has_ended_and_has_the_readings_of_its_time
                 running.data()
             part = facility.save("part.parquet", "--plan", running.id, code=5)
             assert pandas.read_parquet(part).attrs["gaps"] == ["The plan has not ended"]
+            part.write_text("older")
+            kept = facility.run("data", "--plan", running.id, "--out", part.name, code=1)
+            assert "so it stays" in kept.stderr and part.read_text() == "older"
+            told = facility.run("data", "--plan", running.id, "--out", part.name, "--partial")
+            assert "was replaced" in told.stderr and len(pandas.read_parquet(part))
         finally:
             running.cancel()
         with pytest.raises(labfabric.MhsError, match="cancelled"):

@@ -93,7 +93,12 @@ fn main() -> ExitCode {
 }
 
 fn run_to_end(command: Command) -> anyhow::Result<ExitCode> {
-    let filter = std::env::var("LABFABRIC_LOG").unwrap_or_else(|_| DEFAULT_LOG.to_owned());
+    let usual = match command {
+        // It runs a driver for its probe, and says in its own words what came of that.
+        Command::Instruments(instruments::Command::Add(_)) => "off",
+        _ => DEFAULT_LOG,
+    };
+    let filter = std::env::var("LABFABRIC_LOG").unwrap_or_else(|_| usual.to_owned());
     let filter = EnvFilter::try_new(filter)
         .context("LABFABRIC_LOG is not a filter such as `warn,fabric=debug`")?;
     fabric_telemetry::log::start(filter);

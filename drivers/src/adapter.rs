@@ -73,6 +73,35 @@ pub struct Settings {
     #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub patience_ms: u32,
     pub identity: Option<Identity>,
+    pub driver: Option<WrappedDriver>,
+}
+
+/// What `labfabric wrap` found in a driver, so that a profile can be checked without running it.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WrappedDriver {
+    /// The properties that it can set, and its methods.
+    pub commands: Vec<String>,
+}
+
+impl WrappedDriver {
+    fn check_command(&self, name: &str) -> Result<(), String> {
+        if name.contains('{') || self.commands.iter().any(|it| it == name) {
+            return Ok(());
+        }
+        let known = self.commands.iter().map(String::as_str);
+        let suffix = format!(".{name}");
+        let of_channels = Vec::from_iter(known.clone().filter(|it| it.ends_with(&suffix)));
+        let advice = match of_channels.is_empty() {
+            true => fabric_source::suggest(name, known),
+            false => format!("did you mean `{}`?", of_channels.join("` or `")),
+        };
+        Err(format!(
+            "the driver has no setting or method `{name}`; {} (`adapter.driver.commands` lists \
+             them, and takes any that it lacks)",
+            abridge(&advice, MAX_MESSAGE_CHARS)
+        ))
+    }
 }
 
 fn default_patience_ms() -> u32 {
@@ -114,7 +143,8 @@ impl Protocol for Settings {
 
     fn check_message(&self, message: &Message) -> Result<(), String> {
         message.check_untyped()?;
-        check_function(&message.to.written)
+        check_function(&message.to.written)?;
+        (self.driver.iter()).try_for_each(|it| it.check_command(&message.to.written))
     }
 
     fn identity(&self) -> Option<&Identity> {

@@ -23,6 +23,7 @@ def fill(text: str, answers: dict[str, str | None]) -> str:
 def fill_anyhow(text: str) -> str:
     """With values that are only well formed, to see whether the rest of the draft is."""
     text = re.sub(rf"(?m)^(command = .*?), {MARK}.*", r"\1]", text)
+    text = text.replace("\ncommands = [", '\ncommands = ["off",')
     answers = {"risk": '"R1"', "safe_state": '"Off."', "wire.send": '["off"]', "type": '"number"'}
     answers |= {"unit": '"1"', "limit": "{ min = 0, max = 1 }", "tolerance": "0"}
     answers |= {"max_duration_ms": "1000"}

@@ -117,6 +117,7 @@ def test_an_adapter_cannot_read_its_benchs_key_or_open_an_undeclared_file_or_por
     refused = [
         *(f"open({str(it)!r})" for it in [*files, tmp_path / "undeclared.txt"]),
         "open('lab/b1/bench.toml', 'a')",
+        *(f"open('{name}.{it}', 'a')" for it in ["toml", "toml.sig"]),
         "open(f'/proc/{os.getppid()}/environ').read()",
         f"socket.create_connection(('127.0.0.1', {other}))",
         "socket.socket(type=socket.SOCK_DGRAM)",

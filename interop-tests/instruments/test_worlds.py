@@ -116,6 +116,15 @@ def test_a_gymnasium_environment(facility, name, tmp_path):
     world.reset()
     assert completed(world.call(STEP))["output"]["tick"] == 1
 
+    # The bench's limit becomes narrower than the engine's range.
+    completed(world.write(action=1.5))
+    snapshot, profile = world.rpc("mhs.snapshot"), tmp_path / "world.toml"
+    profile.write_text(profile.read_text().replace("max = 2.0", "max = 1.0"))
+    world = add(facility, name, tmp_path)
+    snapshot["instance_id"] = world.rpc("mhs.snapshot")["instance_id"]
+    assert verdict(world.act("mhs.restore", snapshot=snapshot)) == PAST_A_LIMIT
+    assert world.read()["action"] == 0
+
 
 def test_a_lab_s_own_environment_claims_only_what_it_shows(facility, name, tmp_path):
     (tmp_path / "tanks.py").write_text(OWN_ENVIRONMENTS)

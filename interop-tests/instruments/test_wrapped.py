@@ -138,8 +138,16 @@ def test_the_manual_s_three_commands_guard_a_qcodes_instrument(
     assert re.fullmatch(r"smu.toml:\d+: volt.limit: write \{ min = …, max = … \}", marks[-2])
     assert "this is a draft" in run(adding, status=1)
     edit_as_the_manual_does(folder / "smu.toml", difference)
+    right = (folder / "smu.toml").read_text()
+    for wrong, cause in [
+        ('"output", value = false', "did you mean `smua.output` or `smub.output`?"),
+        ('"smua.output", value = true', "its `safe` value is false"),
+    ]:
+        (folder / "smu.toml").write_text(right.replace('"smua.output", value = false', wrong))
+        assert cause in run(checking, status=1) and cause in run(adding, status=1)
+    (folder / "smu.toml").write_text(right)
     run(checking)
-    run(adding)
+    assert "INFO" not in run(adding)
 
     smu = Device(facility, "smu")
     assert eventually(smu.try_to_read, 120) == {"volt": 0, "output": False}

@@ -329,6 +329,22 @@ impl DeviceId {
 }
 
 impl CapabilityId {
+    /// `actuation.pump` of `cap.actuation.pump.v1`.
+    pub fn class_name(&self) -> &str {
+        let (_, versioned) = self.as_str().split_once('.').unwrap_or_default();
+        versioned.rsplit_once('.').unwrap_or_default().0
+    }
+
+    /// The last word of its class, such as `pump`.
+    pub fn short_name(&self) -> &str {
+        self.class_name().rsplit('.').next().unwrap_or_default()
+    }
+
+    /// Whether a person may mean it by this name.
+    pub fn is_called(&self, name: &str) -> bool {
+        [self.as_str(), self.class_name(), self.short_name()].contains(&name)
+    }
+
     /// Its shape, for JSON Schemas.
     pub const PATTERN: &str = r"^(cap|x-cap)\.[a-z0-9_.-]+\.v[0-9]+$";
 

@@ -213,6 +213,10 @@ struct Shared(SendWrapper<Rc<Cluster>>);
 
 #[async_trait]
 impl Replica for Shared {
+    fn spawn_blocking(&self, work: Box<dyn FnOnce() + Send>) {
+        work();
+    }
+
     fn name(&self) -> Name {
         self.0.host.name()
     }

@@ -186,9 +186,7 @@ impl Call {
 
 fn which_capability(manifest: &Manifest) -> Failure {
     let bindings = manifest.description.capabilities.iter();
-    let names: Vec<_> = bindings
-        .map(|b| directory::short_name(&b.capability_id))
-        .collect();
+    let names: Vec<_> = bindings.map(|b| b.capability_id.short_name()).collect();
     let message = format!("what should {} do?", manifest.device_id.path());
     Failure::usage(message, format!("Add one of: {}", names.join(", ")))
 }

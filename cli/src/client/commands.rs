@@ -125,7 +125,7 @@ async fn list(connection: &Connection) -> Outcome {
         [
             receipt.device_id.path().to_owned(),
             receipt.command_id.to_string(),
-            directory::short_name(&receipt.capability_id).to_owned(),
+            receipt.capability_id.short_name().to_owned(),
             receipt.accepted_at.to_string(),
             word(&receipt.principal.as_ref().map(|principal| &principal.id)),
             output::fields(&receipt.vendor.fabric.input, &Value::Null),

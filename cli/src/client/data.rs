@@ -49,7 +49,8 @@ pub struct Data {
     /// Add a field's history at the time of each row, such as b1/bath.temperature; may be repeated
     #[arg(long = "reading", value_name = "DEVICE.FIELD", requires = "run")]
     readings: Vec<String>,
-    /// Save the table as .csv or .parquet, or a report with a plot as .html
+    /// Save the table as .csv or .parquet, or a report with a plot as .html; a file that is there is
+    /// replaced only by a whole table, or with --partial
     #[arg(short, long, value_name = "FILE", requires = "run")]
     out: Option<PathBuf>,
     /// List the labels and plans that have data, among the receipts with --label
@@ -103,7 +104,7 @@ impl Data {
         let mut interrupts = Interrupts::listen()?;
         let fetching = async {
             match &self.out {
-                Some(path) => save(&client, query, path).await,
+                Some(path) => save(&client, query, path, self.partial.is_accepted()).await,
                 None => self.gather(&client, query).await,
             }
         };
@@ -203,7 +204,12 @@ async fn begin(client: &Client, query: GetData) -> Result<DataPages<'_>, Failure
     Err(error.remedy("`labfabric data` lists the runs.").into())
 }
 
-async fn save(client: &Client, query: GetData, path: &Path) -> Result<Fetched, Failure> {
+async fn save(
+    client: &Client,
+    query: GetData,
+    path: &Path,
+    accepts_part: bool,
+) -> Result<Fetched, Failure> {
     let format = Format::of(path)?;
     let title = match query.plan_id {
         Some(id) => format!("plan {id}"),
@@ -216,7 +222,19 @@ async fn save(client: &Client, query: GetData, path: &Path) -> Result<Fetched, F
         file.add(&rows)?;
         bar.inc(rows.len() as u64);
     }
+    let replaced = path.exists();
+    if replaced && !accepts_part && !pages.gaps.is_empty() {
+        let message = format!("the table is not whole: {}", pages.gaps.join(". "));
+        let remedy =
+            "The older file may hold more, so it stays. Name a new file, or add --partial.";
+        return Err(MhsError::new(Code::EvidenceTruncated, message)
+            .remedy(remedy)
+            .into());
+    }
     file.finish(&title, &pages.gaps, &pages.notes)?;
+    if replaced {
+        output::note(format!("note: an older {} was replaced.", path.display()));
+    }
     Ok(Fetched {
         file: Some(path.display().to_string()),
         ..Fetched::of(pages)

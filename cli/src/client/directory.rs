@@ -4,7 +4,7 @@ use fabric_facade::IntoRequest;
 use fabric_facade::client::Client;
 use fabric_facade::methods::{DeviceList, GetDevice, ListDevices};
 use fabric_schemas::manifest::{Binding, Manifest, Resource};
-use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
+use fabric_schemas::{Code, DeviceId, MhsError, json};
 use fabric_source::suggest;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -154,23 +154,8 @@ pub fn resource<'a>(manifest: &'a Manifest, name: &str) -> Result<&'a Resource, 
     })
 }
 
-/// `actuation.pump` of `cap.actuation.pump.v1`.
-fn class_name(id: &CapabilityId) -> &str {
-    let (_, versioned) = id.as_str().split_once('.').unwrap_or_default();
-    versioned.rsplit_once('.').unwrap_or_default().0
-}
-
-/// The last word of a class, which is how a person may name it.
-pub fn short_name(id: &CapabilityId) -> &str {
-    class_name(id).rsplit('.').next().unwrap_or_default()
-}
-
-fn is_called(id: &CapabilityId, name: &str) -> bool {
-    [id.as_str(), class_name(id), short_name(id)].contains(&name)
-}
-
 pub fn has_capability(manifest: &Manifest, name: &str) -> bool {
-    (manifest.description.capabilities.iter()).any(|b| is_called(&b.capability_id, name))
+    (manifest.description.capabilities.iter()).any(|b| b.capability_id.is_called(name))
 }
 
 /// The one binding of the capability called `name`, on `resource` if that is given.
@@ -188,13 +173,13 @@ pub fn binding<'a>(
     }
     let bound = || (all.iter()).filter(|b| resource.is_none_or(|resource| b.resource == resource));
     let found: Vec<_> = bound()
-        .filter(|b| is_called(&b.capability_id, name))
+        .filter(|b| b.capability_id.is_called(name))
         .collect();
     match found[..] {
         [binding] => Ok(binding),
         [] => {
             let message = format!("{device} has no capability {}", json::abridge(name, 80));
-            let known = bound().map(|b| short_name(&b.capability_id));
+            let known = bound().map(|b| b.capability_id.short_name());
             Err((MhsError::new(Code::NotBound, message).remedy(suggest(name, known))).into())
         }
         _ => {

@@ -68,6 +68,10 @@ pub struct Partial {
 }
 
 impl Partial {
+    pub(super) fn is_accepted(&self) -> bool {
+        self.partial
+    }
+
     pub(super) fn exit(&self, is_partial: bool) -> Exit {
         if self.partial || !is_partial {
             return Exit::Success;

@@ -99,7 +99,7 @@ fn device_row(manifest: &Manifest, output: &str) -> [String; 7] {
             let fields = schema.and_then(|schema| schema["properties"].as_object());
             writable.extend(fields.into_iter().flatten().map(|(name, _)| name.as_str()));
         } else if !id.matches("x-cap.mhs-test.*") {
-            callable.push(directory::short_name(id));
+            callable.push(id.short_name());
         }
     }
     [

@@ -11,7 +11,7 @@ use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::ids::{Generated, IdSource};
 use fabric_schemas::principal::Principal;
-use fabric_schemas::{EndpointId, MhsError, Name, ReceiptId, StopId, Timestamp};
+use fabric_schemas::{Code, EndpointId, MhsError, Name, ReceiptId, StopId, Timestamp};
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -54,6 +54,9 @@ pub trait Replica: Send + Sync {
     /// As [`Self::write`], for every member in touch.
     async fn write_everywhere(&self, proposal: &Proposal) -> Result<Outcome, MhsError>;
 
+    /// Runs work that may take seconds where it holds up no other call.
+    fn spawn_blocking(&self, work: Box<dyn FnOnce() + Send>);
+
     /// The run of the record that holds a receipt, and the receipt's place in it.
     async fn find_receipt(&self, id: ReceiptId) -> Result<Option<(Run, usize)>, MhsError>;
 
@@ -64,6 +67,17 @@ pub trait Replica: Send + Sync {
 impl dyn Replica {
     pub fn new_id<T: Generated>(&self) -> T {
         self.id_source().next(self.wall())
+    }
+
+    /// The result of [`Replica::spawn_blocking`].
+    pub async fn compute<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, MhsError> {
+        let (tell, result) = futures::channel::oneshot::channel();
+        self.spawn_blocking(Box::new(move || drop(tell.send(work()))));
+        let abandoned = |_| MhsError::new(Code::Internal, "the member gave up a computation");
+        result.await.map_err(abandoned)
     }
 
     /// Looks in this member's copy, and on a miss once more after catching up.

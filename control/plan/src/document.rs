@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fabric_schemas::manifest::Ramp;
-use fabric_schemas::{CapabilityId, EndpointId, Name, Object, ResourceId, json};
+use fabric_schemas::{EndpointId, Name, Object, ResourceId, json};
 use fabric_source::{Mistake, Source};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema, schema_for};
 use serde::Deserialize;
@@ -55,7 +55,8 @@ pub struct StepTable {
     /// `bench/device`, or a whole id.
     pub device: Option<String>,
     pub resource: Option<ResourceId>,
-    pub call: Option<CapabilityId>,
+    /// A capability's id, or its short name, such as `pump`.
+    pub call: Option<String>,
     pub input: Option<Object>,
     /// Writable fields and their new values.
     pub write: Option<Object>,
@@ -95,7 +96,8 @@ pub struct StepTable {
 #[serde(deny_unknown_fields)]
 pub struct CommandKeys {
     pub resource: Option<ResourceId>,
-    pub call: Option<CapabilityId>,
+    /// A capability's id, or its short name, such as `pump`.
+    pub call: Option<String>,
     pub input: Option<Object>,
     pub write: Option<Object>,
     pub ramp: Option<RampKey>,

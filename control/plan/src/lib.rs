@@ -167,6 +167,10 @@ pub enum Work {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Action {
     pub capability_id: CapabilityId,
+    /// What the document has in place of an id. Only the device can tell which is meant, and until
+    /// that has been looked up, `capability_id` is one that no device binds.
+    #[serde(skip)]
+    pub short_name: Option<String>,
     pub resource: Option<ResourceId>,
     pub input: Value,
     /// Its binding says that it may be repeated, so it does not count on what came before it.

@@ -250,13 +250,19 @@ pub fn device_id(text: &str, endpoint: &EndpointId) -> Result<DeviceId, String> 
     })
 }
 
+const NOT_LOOKED_UP: &str = "cap.internal.short_name.v1";
+
 impl CommandKeys {
     fn action(self) -> Result<Action, String> {
-        let (capability_id, input) = match (self.call, self.input, self.write) {
+        let (name, input) = match (self.call, self.input, self.write) {
             (Some(_), ..) if self.ramp.is_some() => return Err("only a `write` can `ramp`".into()),
             (Some(class), input, None) => (class, input.unwrap_or_default()),
-            (None, None, Some(patch)) => (CapabilityId::literal(CapabilityId::CONFIGURE), patch),
+            (None, None, Some(patch)) => (CapabilityId::CONFIGURE.to_owned(), patch),
             _ => return Err("it needs either `call`, with its `input`, or `write`".into()),
+        };
+        let (capability_id, short_name) = match name.parse() {
+            Ok(id) => (id, None),
+            Err(_) => (CapabilityId::literal(NOT_LOOKED_UP), Some(name)),
         };
         let within = self.within.unwrap_or_default();
         if let Some(field) = within.keys().find(|field| !input.contains_key(*field)) {
@@ -267,6 +273,7 @@ impl CommandKeys {
         }
         Ok(Action {
             capability_id,
+            short_name,
             resource: self.resource,
             input: input.into(),
             is_idempotent: false,

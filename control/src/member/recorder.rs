@@ -46,6 +46,10 @@ impl Replica for Cluster {
         Cluster::wall(self)
     }
 
+    fn spawn_blocking(&self, work: Box<dyn FnOnce() + Send>) {
+        tokio::task::spawn_blocking(work);
+    }
+
     fn id_source(&self) -> IdSource {
         IdSource::random()
     }

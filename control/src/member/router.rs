@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_control_core::state::State;
+use fabric_control_core::state::{Change, Proposal, State};
 use fabric_control_methods::runtime::BenchLinks;
 use fabric_facade::{despite_damage, read_answer};
 use fabric_proto::bench::{BenchCall, HistoryPart, Origin};
@@ -14,18 +14,22 @@ use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::owner::tells_of_cuts;
 use fabric_schemas::reading::Reading;
-use fabric_schemas::receipt::Receipt;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson};
 use serde::Deserialize;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::artifacts::Artifacts;
 use super::benches::Benches;
 use super::cuts::Cuts;
 use super::history::Histories;
+use super::recorder::Recorder;
 use super::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
 use crate::store::Record;
+
+/// A reading waits no longer for the note that it has no receipt.
+const NOTE_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Router {
     cluster: Arc<Cluster>,
@@ -129,8 +133,48 @@ impl Router {
                     }
                 }
             }
+            reading @ BenchReply::Reading(_) => {
+                self.note_if_unkept(&call, deadline).await;
+                Ok(reading)
+            }
             other => Ok(other),
         }
+    }
+
+    /// A bench whose disk fails still gives a labelled reading, with no receipt. The record must say
+    /// so, or the run's table would lack it and pass for whole.
+    async fn note_if_unkept(&self, call: &BenchCall, deadline: Instant) {
+        let BenchCall::KeepRead {
+            device_id,
+            resource,
+            by,
+            ..
+        } = call
+        else {
+            return;
+        };
+        let state = self.cluster.state();
+        let device = state.directory.get(device_id);
+        let is_wanted = !by.labels.is_empty() && self.cluster.authority().is_ok();
+        let Some(device) = device.filter(|_| is_wanted) else {
+            return;
+        };
+        let recorder = Recorder::new(self.cluster.clone());
+        let input = serde_json::json!({ "device_id": device_id });
+        let message = "it was read, and its bench could not record the reading";
+        let mut receipt = Receipt {
+            status: Status::Failed,
+            error: Some(MhsError::new(Code::Internal, message).reason("journal_write_failed")),
+            session_id: by.session_id.clone(),
+            resource_ids: vec![resource.clone()],
+            mode: device.description.mode,
+            ..recorder.receipt(&by.principal, fabric_table::UNKEPT_READ, input)
+        };
+        receipt.vendor.fabric.labels = by.labels.clone();
+        receipt.vendor.fabric.turn = by.turn.clone();
+        let proposal = Proposal::recorded(Change::Note, &receipt);
+        let give_up = deadline.min(Instant::now() + NOTE_WITHIN);
+        let _the_caller_is_told_anyway = timeout_at(give_up, self.cluster.write(&proposal)).await;
     }
 
     /// With `durability = "quorum"`, holds a bench's receipt back until the record has it.

@@ -5,6 +5,7 @@
 
 mod attachments;
 mod history;
+mod labels;
 mod retention;
 
 use std::sync::Arc;

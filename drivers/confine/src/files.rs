@@ -52,6 +52,8 @@ pub struct Files {
     pub write: Vec<PathBuf>,
     /// It may open none of these, whatever the other lists say.
     pub hidden: Vec<PathBuf>,
+    /// It may neither change nor replace these, whatever `write` says.
+    pub fixed: Vec<PathBuf>,
 }
 
 impl Files {
@@ -64,6 +66,12 @@ impl Files {
         let hidden = Vec::from_iter(self.hidden.iter().map(|path| resolve(path)));
         let mut not_system = hidden.clone();
         not_system.extend(SYSTEM_SECRETS.map(|path| resolve(path.as_ref())));
+        let mut not_written = hidden.clone();
+        for path in &self.fixed {
+            // If it is a link, both the link and its target must stay.
+            let name = path.file_name().unwrap_or_default();
+            not_written.extend([resolve(path), resolve(&path.with_file_name(".")).join(name)]);
+        }
 
         let (system, devices) = (
             SYSTEM.map(PathBuf::from),
@@ -75,7 +83,8 @@ impl Files {
             (&system[..], read, &not_system),
             (&devices[..], write, &hidden),
             (&self.read[..], read, &hidden),
-            (&self.write[..], write, &hidden),
+            (&self.write[..], read, &hidden),
+            (&self.write[..], write, &not_written),
         ] {
             let mut whole = Vec::new();
             for root in roots.iter().filter_map(|root| root.canonicalize().ok()) {

@@ -60,6 +60,7 @@ async fn what_is_hidden_stays_so_inside_a_folder_that_is_open() {
         "open/lab/data/key",
         "open/lab/notes",
         "open/out/old",
+        "open/own/manifest",
         "fixed",
         "other",
     ] {
@@ -72,12 +73,14 @@ async fn what_is_hidden_stays_so_inside_a_folder_that_is_open() {
         read: vec![at("fixed"), at("open/link/key"), at("absent")],
         write: vec![at("open")],
         hidden: vec![at("open/link"), at("open/lab/not-yet")],
+        fixed: vec![at("open/own/manifest")],
     };
     let allowed = [
         "open('fixed').read()",
         "open('open/lab/notes', 'w').write('new')",
         "open('open/out/new', 'w').write('new')",
         "os.listdir('open/lab')",
+        "open('open/own/manifest').read()",
         "open('/dev/null', 'w').write('')",
     ];
     let refused = [
@@ -90,6 +93,9 @@ async fn what_is_hidden_stays_so_inside_a_folder_that_is_open() {
         "os.remove('open/lab/data/key')",
         "os.rename('open/lab/data', 'open/out/data')",
         "open('open/lab/not-yet', 'w')",
+        "open('open/own/manifest', 'a')",
+        "os.replace('open/out/old', 'open/own/manifest')",
+        "os.rename('open/own', 'open/out/own')",
     ];
     let network = Network::default();
     check(PYTHON.as_ref(), &files, &network, &allowed, &refused).await;

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use tokio::process::Command;
 
 use super::permissions::Grants;
-use super::{Settings, secrets};
+use super::{Settings, secrets, signature};
 use crate::Site;
 use crate::child::{self, Child};
 use crate::origin::Origin;
@@ -222,8 +222,11 @@ fn grants(
     let files = &mut grants.files;
     files.write.extend(grants.devices.iter().cloned());
     files.list.push(folder.to_owned());
-    files.read.push(origin.file()?.to_owned());
-    (files.read).extend(settings.files.iter().map(|name| folder.join(name)));
+    // A later `add` signs whatever it finds in these.
+    files.fixed.push(origin.file()?.to_owned());
+    (files.fixed).extend(settings.files.iter().map(|name| folder.join(name)));
+    files.read.extend(files.fixed.iter().cloned());
+    files.fixed.push(signature::path_of(origin)?);
     files.read.extend(site.credentials.ca_file.clone());
     let searched = permissions.environment.iter();
     let searched = searched.filter(|name| SEARCH_PATHS.contains(&name.as_str()));

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use fabric_confine::installation::entries;
-use fabric_confine::{Files, Network};
+use fabric_confine::{Files, Network, resolve};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -98,7 +98,17 @@ impl Permissions {
             !expand(path, folder).iter().any(|it| it.exists())
         });
         let absent = absent.map(|entry| format!("{entry:?} allows nothing until it exists"));
-        unknown.chain(absent).collect()
+        let own = resolve(folder);
+        let around = self.paths.iter().filter(|entry| {
+            let holds_manifest = |it: &PathBuf| own.starts_with(resolve(it));
+            !entry.starts_with(READ_ONLY) && expand(entry, folder).iter().any(holds_manifest)
+        });
+        let around = around.map(|entry| {
+            format!(
+                "{entry:?} allows no new file beside the manifest; give the adapter a subfolder"
+            )
+        });
+        unknown.chain(absent).chain(around).collect()
     }
 }
 

@@ -10,12 +10,12 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use fabric_schemas::catalogue;
-use fabric_schemas::manifest::{RiskClass, check_sample_ms};
+use fabric_schemas::manifest::{RiskClass, check_sample_ms, same_value};
 use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
 
 use super::describe::describe;
-use super::file::{File, Kind, Property, Resource, Shape};
+use super::file::{File, Kind, Property, Resource, Shape, Stop};
 use super::world;
 
 /// How many entries any one list may have.
@@ -372,6 +372,9 @@ fn stop(file: &File, risk: RiskClass, root: &KeyPath) -> Checked {
         format!("the risk is {risk:?}; add `physical`, which says where the emergency switch is"),
     )?;
     wire::commands(file.protocol(), &stop.wire, &[], &place.at("wire"))?;
+    if (file.adapter.as_ref()).is_some_and(|it| it.driver.is_some()) {
+        leaves_safe_values(file, stop, &place.at("wire").at("send"))?;
+    }
     let is_confirmed = stop.wire.ack.is_some() || file.safe_readings().next().is_some();
     wire::heard(file, is_confirmed, "a property with a `safe` value", &place)?;
     let waits_ms = file
@@ -381,4 +384,39 @@ fn stop(file: &File, risk: RiskClass, root: &KeyPath) -> Checked {
         stop.latency_ms.is_none_or(|ms| u64::from(ms) > waits_ms),
         format!("the profile's own gaps and waits take up to {waits_ms} ms; allow more"),
     )
+}
+
+/// A wrapped driver's setter changes the property that it is named after. So the last value that a
+/// stop gives a property must be its safe one, unless a method follows, which may do anything.
+fn leaves_safe_values(file: &File, stop: &Stop, place: &KeyPath) -> Checked {
+    let mut set_later = BTreeSet::new();
+    for (index, command) in stop.wire.send.iter().enumerate().rev() {
+        let name = &command.to.written;
+        let mut properties = file.resources.iter().flat_map(|it| &it.properties);
+        let is_set = |it: &&Property| (it.wire.set.iter()).any(|set| set.to.written == *name);
+        let Some(property) = properties.find(is_set) else {
+            break;
+        };
+        let sent = command.constant().ok().and_then(|it| it.value);
+        place.at(index).require(
+            sent.is_some(),
+            format!("`{name}` is a property; write {{ to = \"{name}\", value = … }}"),
+        )?;
+        let safe = (property.safe.as_ref()).and_then(|it| property.wire.spell(it).ok());
+        if set_later.insert(name)
+            && let Some((sent, safe)) = sent.zip(safe.map(|it| it.value))
+        {
+            // Drivers take several spellings of one word, and 0 for false.
+            let are_alike =
+                sent.is_boolean() && safe.is_boolean() || sent.is_number() && safe.is_number();
+            place.at(index).require(
+                !are_alike || same_value(&sent, &safe),
+                format!(
+                    "the stop sets `{name}` to {sent}, and its `safe` value is {safe}, so no stop \
+                     could be confirmed; correct one of them"
+                ),
+            )?;
+        }
+    }
+    Ok(())
 }

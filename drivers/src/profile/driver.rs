@@ -447,8 +447,14 @@ impl Driver for ProfileDriver {
         if let Some(stop) = &self.file.stop {
             let orders = self.orders(&stop.wire, &Object::new(), |_| None)?;
             let has_safe_values = self.file.safe_readings().next().is_some();
-            line.stop(&orders, has_safe_values).await?;
-            stop::confirm(&self.file, stop, &mut line, give_up).await?;
+            let refusal = line.stop(&orders, has_safe_values).await?;
+            let confirmed = stop::confirm(&self.file, stop, &mut line, give_up).await;
+            confirmed.map_err(|error| match (error, refusal) {
+                (DriverError::Failed(code, finding), Some(refusal)) => {
+                    DriverError::Failed(code, format!("{finding}; before that, {refusal}"))
+                }
+                (error, _) => error,
+            })?;
         }
         Ok(())
     }

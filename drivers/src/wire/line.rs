@@ -331,11 +331,13 @@ impl Line {
     ///
     /// With `has_safe_values`, any answer will do: an idle pump may refuse to stop, and the safe
     /// values then show whether it has.
+    ///
+    /// With safe values to show whether it worked, a refused command is returned and is no failure.
     pub async fn stop(
         &mut self,
         orders: &[Outgoing<'_>],
         has_safe_values: bool,
-    ) -> Result<(), DriverError> {
+    ) -> Result<Option<DriverError>, DriverError> {
         self.transport.set_stop_mode(true);
         self.failure = None;
         let skip_identity = self.stop_may_skip_identity().await;
@@ -345,7 +347,7 @@ impl Line {
         // Repeating a stop is harmless. It is sent now for its effect, and again below for its
         // acknowledgements.
         self.transport.send_stop_now(orders).await;
-        let mut stopped = Ok(());
+        let (mut stopped, mut refusal) = (Ok(()), None);
         for order in orders {
             self.failure = None;
             // Something may have been sent, so silence no longer means that nothing happened.
@@ -354,11 +356,12 @@ impl Line {
             match self.send(order).await {
                 Err(error) if has_safe_values && self.was_answered => {
                     tracing::info!(%error, "the safe values will show whether the stop worked");
+                    refusal.get_or_insert(error);
                 }
                 sent => stopped = stopped.and(sent.map(drop)),
             }
         }
-        stopped
+        stopped.map(|()| refusal)
     }
 
     /// Asks for the identity, though it is known.

@@ -12,6 +12,8 @@ use serde_json::{Number, Value};
 const PLAN_STEP: &str = "x-cap.labfabric.plan_step.v1";
 /// A plan's own receipt. It names a step if the plan was stopped there.
 const PLAN_RUN: &str = "cap.internal.composition_run.v1";
+/// A member's word that it gave a labelled reading which its bench could not record.
+pub const UNKEPT_READ: &str = "x-cap.labfabric.unkept.read.v1";
 const MEASUREMENT: &str = "measurement.capture";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,6 +69,8 @@ pub struct Call<'a> {
     pub receipt: &'a Receipt,
     pub nature: Nature,
     pub source: Source,
+    /// Its reader may know that it went wrong, and nothing of what it set, measured or was told.
+    pub is_hidden: bool,
 }
 
 /// Whether something was set, done, measured or read.
@@ -77,7 +81,7 @@ pub fn is_data(receipt: &Receipt) -> bool {
 /// The device that a receipt tells of, which its reader must be allowed to read.
 pub fn subject(receipt: &Receipt) -> DeviceId {
     let named = receipt.vendor.fabric.input["device_id"].as_str();
-    let named = named.filter(|_| receipt.capability_id == PLAN_STEP);
+    let named = named.filter(|_| receipt.capability_id == PLAN_STEP || is_unkept_read(receipt));
     (named.and_then(|id| id.parse().ok())).unwrap_or_else(|| receipt.device_id.clone())
 }
 
@@ -109,6 +113,10 @@ pub fn is_plans_own(receipt: &Receipt) -> bool {
     receipt.capability_id == PLAN_RUN && receipt.device_id.bench().is_none()
 }
 
+pub fn is_unkept_read(receipt: &Receipt) -> bool {
+    receipt.capability_id == UNKEPT_READ && receipt.device_id.bench().is_none()
+}
+
 /// Whether it is the cluster's word that a step went wrong.
 pub fn is_mishap(receipt: &Receipt) -> bool {
     receipt.capability_id == PLAN_STEP && receipt.status != Status::Completed
@@ -121,6 +129,7 @@ fn nature(receipt: &Receipt) -> Option<Nature> {
         PLAN_STEP if is_mishap(receipt) && origin.input["kind"] != "read" => Nature::Action,
         PLAN_RUN if is_plans_own(receipt) && origin.step.is_some() => Nature::Action,
         PLAN_STEP => Nature::Measurement,
+        _ if is_unkept_read(receipt) => Nature::Measurement,
         _ if !is_the_benchs => return None,
         CapabilityId::READ => Nature::Measurement,
         CapabilityId::CONFIGURE => Nature::Setting,
@@ -164,7 +173,7 @@ fn source(receipt: &Receipt) -> Source {
     let resource = receipt.resource_ids.first();
     let last_word = receipt.capability_id.as_str().rsplit('.').nth(1);
     Source::Device {
-        device: receipt.device_id.clone(),
+        device: subject(receipt),
         resource: resource.map(ToString::to_string).unwrap_or_default(),
         action: last_word.unwrap_or_default().to_owned(),
     }
@@ -172,9 +181,10 @@ fn source(receipt: &Receipt) -> Source {
 
 impl<'a> Call<'a> {
     /// None for a receipt that has no place in a table, such as a lease's.
-    pub fn of(receipt: &'a Receipt) -> Option<Self> {
+    pub fn of(receipt: &'a Receipt, is_hidden: bool) -> Option<Self> {
         Some(Self {
             receipt,
+            is_hidden,
             nature: nature(receipt)?,
             source: source(receipt),
         })
@@ -242,6 +252,7 @@ impl<'a> Call<'a> {
             }
         };
         match self.nature {
+            _ if self.is_hidden || is_unkept_read(receipt) => return cells,
             _ if receipt.status == Status::Rejected || is_plans_own(receipt) => {}
             Nature::Reset => {}
             Nature::Setting => {
@@ -251,6 +262,12 @@ impl<'a> Call<'a> {
                     applied.unwrap_or(receipt.sent()),
                     &units.input,
                 );
+                // A ramp that was cut short says how far it got.
+                for (name, value) in flatten(&output["reached"]) {
+                    let (path, unit) = (format!("reached.{name}"), units.input.get(&name));
+                    let field = self.field(Part::Output, path, unit.cloned());
+                    cells.push((Key::Value(field), value.clone()));
+                }
             }
             _ if self.is_reading() => cells = self.readings(output),
             Nature::Action | Nature::Measurement => {
@@ -268,7 +285,11 @@ impl<'a> Call<'a> {
 
     /// The fields that it read, each with its quality and the reason for that.
     pub fn qualities(&self) -> Vec<(&str, Quality, Option<&str>)> {
-        let output = self.receipt.output.as_ref().filter(|_| self.is_reading());
+        let output = self
+            .receipt
+            .output
+            .as_ref()
+            .filter(|_| self.is_reading() && !self.is_hidden);
         let notes = output.and_then(|it| it["readings"].as_object());
         let mut qualities = Vec::new();
         for (field, note) in notes.into_iter().flatten() {

@@ -30,16 +30,28 @@ const WORST_FIRST: [Status; 4] = [
 pub struct Layout {
     columns: Columns,
     rows: Vec<Row>,
+    /// The receipts that only say that their row went wrong.
+    hidden: BTreeSet<u64>,
     /// Some receipts are from before they said their order and units.
     pub has_unnumbered: bool,
+    /// How many readings were given to the run, and are in no receipt.
+    pub unkept_reads: usize,
 }
 
 impl Layout {
-    pub(crate) fn new(columns: Columns, rows: Vec<Row>, has_unnumbered: bool) -> Self {
+    pub(crate) fn new(
+        columns: Columns,
+        rows: Vec<Row>,
+        hidden: BTreeSet<u64>,
+        has_unnumbered: bool,
+        unkept_reads: usize,
+    ) -> Self {
         Self {
             columns,
             rows,
+            hidden,
             has_unnumbered,
+            unkept_reads,
         }
     }
 
@@ -83,8 +95,11 @@ impl Layout {
         row: &Row,
         receipts: &BTreeMap<u64, Receipt>,
     ) -> Result<Vec<Value>, TableError> {
-        let call =
-            |seq: &u64| (receipts.get(seq).and_then(Call::of)).ok_or(TableError::Missing(*seq));
+        let call = |seq: &u64| {
+            let receipt = receipts.get(seq);
+            let call = receipt.and_then(|it| Call::of(it, self.hidden.contains(seq)));
+            call.ok_or(TableError::Missing(*seq))
+        };
         let calls = row.around.iter().chain(&row.own).map(call);
         let calls = calls.collect::<Result<Vec<_>, _>>()?;
         let own = &calls[row.around.len()..];
@@ -99,7 +114,7 @@ impl Layout {
                 cells[place] = conform(value, self.columns.list[place].kind);
             }
         }
-        cells.extend(summary(&calls, own));
+        cells.extend(summary(&calls, own, row.may_precede_cut));
         Ok(cells)
     }
 }
@@ -112,13 +127,17 @@ pub fn conform(value: Value, kind: ColumnKind) -> Value {
     }
 }
 
-fn summary(calls: &[Call], own: &[Call]) -> [Value; SUMMARY.len()] {
+fn summary(calls: &[Call], own: &[Call], may_precede_cut: bool) -> [Value; SUMMARY.len()] {
     let is_in_row = |status: &Status| calls.iter().any(|it| it.receipt.status == *status);
     let status = WORST_FIRST.into_iter().find(is_in_row);
-    let problems = Vec::from_iter(calls.iter().flat_map(problems)).join("; ");
+    let mut problems = Vec::from_iter(calls.iter().flat_map(problems));
+    problems
+        .extend(may_precede_cut.then(|| "this row may be from before or after that".to_owned()));
+    let problems = problems.join("; ");
     let problem = (!problems.is_empty()).then(|| json::abridge(&problems, MAX_PROBLEM_CHARS));
     let modes = BTreeSet::from_iter(calls.iter().map(|it| word(&it.receipt.mode)));
-    let ids = calls.iter().map(|it| it.receipt.receipt_id.to_string());
+    let readable = calls.iter().filter(|it| !it.is_hidden);
+    let ids = readable.map(|it| it.receipt.receipt_id.to_string());
     [
         json::to_value(&quality(calls)),
         json::to_value(&status.unwrap_or(Status::Completed)),
@@ -152,7 +171,10 @@ fn problems(call: &Call) -> Vec<String> {
     if call.nature == Nature::Reset {
         problems.push(format!("{name} was switched off at {}", call.ended_at()));
     } else if receipt.status != Status::Completed {
-        let why = reason(receipt).unwrap_or("no reason was given");
+        let why = match call.is_hidden {
+            true => "this token may not read why",
+            false => reason(receipt).unwrap_or("no reason was given"),
+        };
         problems.push(format!("{name}: {}: {why}", receipt.status));
     }
     for (field, quality, reason) in call.qualities() {

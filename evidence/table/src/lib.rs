@@ -17,7 +17,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use self::call::{ending, is_data, subject};
+pub use self::call::{UNKEPT_READ, ending, is_data, subject};
 pub use self::layout::{Layout, conform};
 pub use self::survey::{Selection, Survey};
 

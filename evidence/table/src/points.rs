@@ -18,6 +18,8 @@ pub struct Row {
     pub own: Box<[u64]>,
     /// Other calls that bear on it, such as the write of an outer loop.
     pub around: Arc<[u64]>,
+    /// `around` has a cut, and nothing in the run tells whether the point came before it.
+    pub may_precede_cut: bool,
     /// Of all those receipts.
     pub bytes: usize,
 }
@@ -51,7 +53,7 @@ impl Points {
         after: &[&Entry],
     ) -> Result<(), TableError> {
         let Some(last_inner) = steps.iter().rposition(|it| pass_of(it, depth).is_some()) else {
-            return self.push(&Vec::from_iter(steps), &[before, after].concat());
+            return self.push(&Vec::from_iter(steps), &[before, after].concat(), false);
         };
         let (steps, trailing) = steps.split_at(last_inner + 1);
         let after: Vec<_> = trailing.iter().chain(after.iter().copied()).collect();
@@ -78,14 +80,7 @@ impl Points {
     ) -> Result<(), TableError> {
         self.runs += u64::from(calls.iter().any(|it| it.shape.nature != Nature::Reset));
         let (mut point, mut settings) = (Vec::<&Entry>::new(), Settings::default());
-        // A cut came after every call that its device's chain has before it.
-        let earliest = |cut: &Entry| calls.iter().rposition(|call| precedes(call, cut));
-        let cuts = (interruptions.iter()).filter_map(|cut| Some((earliest(cut)?, *cut)));
-        let cuts = Vec::from_iter(cuts);
-        let cuts_before = |next: usize| {
-            let possible = cuts.iter().filter(move |(earliest, _)| earliest + 1 < next);
-            possible.map(|(_, cut)| *cut)
-        };
+        let cuts = Vec::from_iter(interruptions.iter().filter_map(|it| Cut::among(calls, it)));
         for (place, call) in calls.iter().enumerate() {
             // A change that was refused and is tried again makes no point of its own.
             if point
@@ -95,7 +90,8 @@ impl Points {
                 point.retain(|it| !(it.shape.is_refused && it.shape.source == call.shape.source));
             }
             if point.iter().any(|earlier| ends_point(earlier, call)) {
-                self.push(&point, &settings.around(&point, cuts_before(place)))?;
+                let (around, is_in_doubt) = settings.around(&point, place, &cuts);
+                self.push(&point, &around, is_in_doubt)?;
                 point.clear();
             }
             settings.note(call);
@@ -103,10 +99,16 @@ impl Points {
                 point.push(call);
             }
         }
-        self.push(&point, &settings.around(&point, cuts_before(calls.len())))
+        let (around, is_in_doubt) = settings.around(&point, calls.len(), &cuts);
+        self.push(&point, &around, is_in_doubt)
     }
 
-    fn push(&mut self, own: &[&Entry], around: &[&Entry]) -> Result<(), TableError> {
+    fn push(
+        &mut self,
+        own: &[&Entry],
+        around: &[&Entry],
+        may_precede_cut: bool,
+    ) -> Result<(), TableError> {
         if own.is_empty() {
             return Ok(());
         }
@@ -133,6 +135,7 @@ impl Points {
             run: self.runs,
             own: own.iter().map(|it| it.seq).collect(),
             around: shared.map_or_else(|| numbers.into(), |last| last.around.clone()),
+            may_precede_cut,
             bytes: around.iter().chain(own).map(|it| it.bytes).sum(),
         };
         self.rows.push(row);
@@ -160,6 +163,28 @@ fn ends_point(earlier: &Entry, call: &Entry) -> bool {
     second.nature == Nature::Reset || changes_after_measuring || repeats || labels_differ
 }
 
+/// A switching off that the script did not number, and where it fell among the script's calls.
+struct Cut<'a> {
+    entry: &'a Entry,
+    /// The calls before this place are known to be earlier.
+    earliest: usize,
+    /// The calls from this place on are known to be later.
+    latest: usize,
+}
+
+impl<'a> Cut<'a> {
+    /// None if it came before all of the calls.
+    fn among(calls: &[Entry], entry: &'a Entry) -> Option<Self> {
+        let earliest = calls.iter().rposition(|call| call.is_before(entry))? + 1;
+        let later = calls[earliest..].iter().position(|it| entry.is_before(it));
+        Some(Self {
+            entry,
+            earliest,
+            latest: later.map_or(calls.len(), |place| earliest + place),
+        })
+    }
+}
+
 /// The script's last write of each field.
 #[derive(Default)]
 struct Settings<'a> {
@@ -174,7 +199,7 @@ impl<'a> Settings<'a> {
         match shape.nature {
             Nature::Setting => {
                 self.count += 1;
-                for field in shape.fields() {
+                for field in shape.written_fields() {
                     (self.writes).insert((&shape.source, field), (self.count, call));
                 }
             }
@@ -187,28 +212,29 @@ impl<'a> Settings<'a> {
         (self.writes).retain(|_, (_, write)| !precedes(write, reset));
     }
 
-    /// The writes that hold at a point, beside its own, and the interruptions that ended others.
-    ///
-    /// The script did not number an interruption, so between two calls to its device only clocks
-    /// can tell which point it came before. That decides where cells begin to be empty, and never
-    /// what stands in one.
+    /// The writes that hold at a point, beside its own, and the cuts that ended others. The point's
+    /// calls end before the place `end`. It is in doubt, and keeps its writes, if a cut may have come
+    /// before that or after.
     fn around(
         &mut self,
         point: &[&'a Entry],
-        interruptions: impl Iterator<Item = &'a Entry>,
-    ) -> Vec<&'a Entry> {
-        let ended_at = point.last().map(|it| it.ended_at);
-        let mut cuts = Vec::new();
-        for cut in interruptions {
-            let mut writes = self.writes.values();
-            if Some(cut.ended_at) < ended_at && writes.any(|(_, it)| precedes(it, cut)) {
-                self.forget(cut);
-                cuts.push(cut);
+        end: usize,
+        cuts: &[Cut<'a>],
+    ) -> (Vec<&'a Entry>, bool) {
+        let (mut shown, mut is_in_doubt) = (Vec::new(), false);
+        for cut in cuts.iter().filter(|it| it.earliest < end) {
+            if self.writes.values().any(|(_, it)| precedes(it, cut.entry)) {
+                shown.push(cut.entry);
+                match cut.latest < end {
+                    true => self.forget(cut.entry),
+                    false => is_in_doubt = true,
+                }
             }
         }
         let in_order: BTreeMap<_, _> = self.writes.values().copied().collect();
         let is_earlier = |write: &&Entry| point.iter().all(|own| own.seq != write.seq);
-        (in_order.into_values().filter(is_earlier).chain(cuts)).collect()
+        let writes = in_order.into_values().filter(is_earlier);
+        (writes.chain(shown).collect(), is_in_doubt)
     }
 }
 

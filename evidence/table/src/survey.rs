@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use fabric_schemas::data::Turn;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{CommandId, DeviceId, Labels, SessionId, Timestamp};
+use fabric_schemas::{CommandId, DeviceId, Labels, Name, SessionId};
 
-use crate::call::{Call, Key, Nature, Source, is_mishap, is_plans_own, subject};
+use crate::call::{
+    Call, Key, Nature, Part, Source, is_mishap, is_plans_own, is_unkept_read, subject,
+};
 use crate::columns::{Columns, Sightings};
 use crate::layout::Layout;
 use crate::points::Points;
@@ -42,7 +44,10 @@ pub struct Shape {
     pub device: DeviceId,
     pub source: Source,
     pub nature: Nature,
+    /// The bench whose chain has it.
+    bench: Option<Name>,
     pub is_refused: bool,
+    is_unkept_read: bool,
     /// The routes to the loops around it, outermost first.
     pub loops: Vec<String>,
     pub keys: Vec<Key>,
@@ -55,15 +60,23 @@ impl Shape {
             _ => None,
         })
     }
+
+    pub fn written_fields(&self) -> impl Iterator<Item = &str> {
+        self.keys.iter().filter_map(|key| match key {
+            Key::Value(field) if field.part == Part::Written => Some(field.path.as_str()),
+            _ => None,
+        })
+    }
 }
 
 /// One receipt.
 #[derive(Clone)]
 pub struct Entry {
-    /// Its number in the facility's chain. Of one device's receipts, the later has the higher.
+    /// Its number in the facility's chain. Of one bench's receipts, the later has the higher.
     pub seq: u64,
     pub bytes: usize,
-    pub ended_at: Timestamp,
+    /// It began after the receipts up to this `seq`, of whichever bench.
+    after_seq: u64,
     pub shape: Arc<Shape>,
     /// The passes of its loops. For a call of no plan, hashes of its labels' keys and values.
     pub context: Box<[u64]>,
@@ -74,6 +87,16 @@ pub struct Entry {
     attempt: u64,
     /// The status that the cluster gave a step which went wrong.
     mishap: Option<Status>,
+    is_completed: bool,
+    is_hidden: bool,
+}
+
+impl Entry {
+    /// Whether it is known, with no clock, to have ended before `other`.
+    pub fn is_before(&self, other: &Self) -> bool {
+        let share_a_chain = self.shape.bench.is_some() && self.shape.bench == other.shape.bench;
+        share_a_chain && self.seq < other.seq || self.seq <= other.after_seq
+    }
 }
 
 struct Calls {
@@ -111,9 +134,27 @@ impl Survey {
 
     /// Takes the receipt `seq`, whose text has `bytes`, unless it has no place in the table.
     pub fn add(&mut self, seq: u64, bytes: usize, receipt: &Receipt) -> Result<(), TableError> {
-        let Some(call) = Call::of(receipt).filter(|_| self.is_wanted(receipt)) else {
+        Call::of(receipt, false).map_or(Ok(()), |call| self.take(seq, bytes, &call))
+    }
+
+    /// Takes a receipt that the reader may not read. If it is a step that went wrong, of a plan
+    /// that the reader sees some of, then its row must not pass for a good one.
+    pub fn add_hidden(
+        &mut self,
+        seq: u64,
+        bytes: usize,
+        receipt: &Receipt,
+    ) -> Result<(), TableError> {
+        let step = Call::of(receipt, true)
+            .filter(|it| receipt.vendor.fabric.step.is_some() && it.nature != Nature::Reset);
+        step.map_or(Ok(()), |call| self.take(seq, bytes, &call))
+    }
+
+    fn take(&mut self, seq: u64, bytes: usize, call: &Call) -> Result<(), TableError> {
+        let receipt = call.receipt;
+        if !self.is_wanted(receipt) {
             return Ok(());
-        };
+        }
         self.receipts += 1;
         if self.receipts > MAX_RECEIPTS {
             return Err(TableError::TooLong);
@@ -129,13 +170,15 @@ impl Survey {
         let entry = Entry {
             seq,
             bytes,
-            ended_at: call.ended_at(),
-            shape: self.shape_of(&call)?,
+            after_seq: origin.after_seq.unwrap_or(0),
+            shape: self.shape_of(call)?,
             context,
             position,
-            command: command(&call, &run),
+            command: command(call, &run),
             attempt: origin.step.as_ref().map_or(0, |step| step.attempt),
             mishap: is_mishap(receipt).then_some(receipt.status),
+            is_completed: receipt.status == Status::Completed,
+            is_hidden: call.is_hidden,
         };
         if call.nature == Nature::Reset {
             let own = origin.turn.as_ref().map(|_| run.clone());
@@ -185,6 +228,8 @@ impl Survey {
             device: subject(call.receipt),
             source: call.source.clone(),
             nature: call.nature,
+            bench: call.receipt.device_id.bench(),
+            is_unkept_read: is_unkept_read(call.receipt),
             is_refused: call.receipt.status == Status::Rejected,
             loops: call.loops(),
             keys,
@@ -207,8 +252,15 @@ impl Survey {
         self.resets.sort_by_key(|(_, reset)| reset.seq);
 
         let mut points = Points::default();
+        let (mut hidden, mut unkept_reads) = (BTreeSet::new(), 0);
         for (run, calls) in runs {
-            let entries = last_attempts(calls.entries, matches!(run, Run::Plan(_)));
+            if calls.entries.iter().all(|it| it.is_hidden) {
+                continue;
+            }
+            let mut entries = last_attempts(calls.entries, matches!(run, Run::Plan(_)));
+            entries.retain(|it| !(it.is_hidden && it.is_completed));
+            hidden.extend(entries.iter().filter(|it| it.is_hidden).map(|it| it.seq));
+            unkept_reads += entries.iter().filter(|it| it.shape.is_unkept_read).count();
             if matches!(run, Run::Plan(_)) {
                 points.add_plan(&entries)?;
             } else {
@@ -218,7 +270,13 @@ impl Survey {
         }
         let counts_runs = matches!(self.selection, Selection::Labels(_));
         let columns = Columns::new(&points, &self.sightings, counts_runs);
-        Ok(Layout::new(columns, points.rows, has_unnumbered))
+        Ok(Layout::new(
+            columns,
+            points.rows,
+            hidden,
+            has_unnumbered,
+            unkept_reads,
+        ))
     }
 }
 
@@ -283,12 +341,18 @@ fn last_attempts(mut entries: Vec<Entry>, is_plan: bool) -> Vec<Entry> {
     }
     entries.sort_unstable_by(|a, b| match is_plan {
         true => (&a.position, rank(a)).cmp(&(&b.position, rank(b))),
-        false => (&a.position, a.seq).cmp(&(&b.position, b.seq)),
+        false => (&a.position, a.shape.is_unkept_read, a.seq).cmp(&(
+            &b.position,
+            b.shape.is_unkept_read,
+            b.seq,
+        )),
     });
     entries.dedup_by(|lesser, kept| {
         let stands_beside = lesser.attempt == kept.attempt
             && matches!(lesser.mishap, Some(Status::Failed | Status::Cancelled));
-        is_plan && lesser.position == kept.position && !stands_beside
+        // A slow disk may have kept the read after all, or it was sent again.
+        let is_replaced = is_plan && !stands_beside || lesser.shape.is_unkept_read;
+        lesser.position == kept.position && is_replaced
     });
     entries
 }

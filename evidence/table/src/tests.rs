@@ -18,6 +18,8 @@ const PLAN: u128 = 7;
 #[derive(Default)]
 struct Run {
     receipts: Vec<Value>,
+    /// The only device that the table's reader may read, if there is one.
+    readable: Option<&'static str>,
 }
 
 impl Run {
@@ -82,7 +84,13 @@ impl Run {
         let record: BTreeMap<u64, Receipt> = (1..).zip(parsed).collect();
         let mut survey = Survey::new(selection);
         for (seq, receipt) in record.iter().rev() {
-            survey.add(*seq, 1000, receipt)?;
+            match self
+                .readable
+                .is_none_or(|it| crate::subject(receipt).as_str() == it)
+            {
+                true => survey.add(*seq, 1000, receipt)?,
+                false => survey.add_hidden(*seq, 1000, receipt)?,
+            }
         }
         let layout = survey.finish()?;
         let mut rows = Vec::new();
@@ -93,13 +101,18 @@ impl Run {
             rows.extend(layout.fill(page, &receipts)?);
         }
         let names = layout.columns().iter().map(|it| it.name.clone()).collect();
-        Ok(Table { names, rows })
+        Ok(Table {
+            names,
+            rows,
+            unkept_reads: layout.unkept_reads,
+        })
     }
 }
 
 struct Table {
     names: Vec<String>,
     rows: Vec<Vec<Value>>,
+    unkept_reads: usize,
 }
 
 impl Table {
@@ -527,4 +540,109 @@ fn a_step_that_went_wrong_away_from_its_bench_shows_in_its_row_until_it_is_put_r
         "The plan was cancelled"
     );
     assert_eq!(note(CommandId::from_u128(99), true), None);
+}
+
+#[test]
+fn a_reader_of_some_devices_sees_which_rows_went_wrong_and_not_why() {
+    let mut run = Run::default();
+    for pass in 1..=4 {
+        mark(run.read(pass), &format!("n/{pass}/look"), &[0, pass, 1]);
+    }
+    let mut set = |pass: u64, attempt: u64, status| {
+        let write = end(run.write(PSU, json!({"voltage": 7})), status);
+        mark(write, &format!("n/{pass}/set"), &[0, pass, 0])["attempt"] = attempt.into();
+    };
+    set(1, 1, "completed");
+    set(2, 1, "failed");
+    set(2, 2, "completed");
+    set(3, 1, "unknown");
+    let guarded = run.mishap("cap.internal.composition_run.v1", "failed");
+    mark(guarded, "n/4/look", &[0, 4, 1]);
+
+    run.readable = Some(METER);
+    let table = run.plan();
+    assert_eq!(table.column("look.current [A]"), json!([1, 2, 3, 4]));
+    assert_eq!(
+        table.column("quality"),
+        json!(["GOOD", "GOOD", "UNCERTAIN", "UNCERTAIN"])
+    );
+    let problem = "the plan: failed: this token may not read why";
+    assert_eq!(table.column("problem")[3], problem);
+    assert!(!table.names.iter().any(|it| it.contains("voltage")));
+
+    run.readable = Some(OVEN);
+    assert!(run.plan().rows.is_empty());
+}
+
+#[test]
+fn a_read_that_no_bench_recorded_is_a_bad_row_unless_its_receipt_turns_up() {
+    let mut run = Run::default();
+    for voltage in 1..=3 {
+        run.write(PSU, json!({"voltage": voltage}));
+        let unkept = run.mishap(crate::UNKEPT_READ, "failed");
+        origin(unkept)["input"] = json!({"device_id": METER});
+        let turn = origin(unkept)["turn"].clone();
+        if voltage != 2 {
+            origin(run.read(voltage))["turn"] = turn;
+        }
+    }
+    let table = run.script();
+    assert_eq!(table.column("b2/meter.current [A]"), json!([1, null, 3]));
+    assert_eq!(table.column("quality"), json!(["GOOD", "BAD", "GOOD"]));
+    assert_eq!(table.column("problem")[1], "b2/meter: failed: no");
+    assert_eq!(table.unkept_reads, 1);
+}
+
+#[test]
+fn a_cut_at_another_bench_is_placed_by_what_each_had_heard_and_never_by_their_clocks() {
+    // The record has the meter's write and its cut first, and then the oven's five measurements.
+    let mut run = Run::default();
+    run.write(METER, json!({"voltage": 5}));
+    for heard in [0, 1, 1, 2, 2] {
+        let look = run.call(OVEN, "cap.measure.temperature.v1", json!({}), json!({}));
+        origin(look)["after_seq"] = heard.into();
+    }
+    origin(run.switch_off(METER))["turn"] = Value::Null;
+    let table = run.script();
+    assert_eq!(
+        table.column("b2/meter.set.voltage [V]"),
+        json!([5, 5, 5, null, null])
+    );
+    assert_eq!(
+        table.column("quality"),
+        json!(["UNCERTAIN", "UNCERTAIN", "UNCERTAIN", "UNCERTAIN", "GOOD"])
+    );
+
+    // The meter's clock is an hour behind, and the supply's bench had heard of two of its reads.
+    let mut run = Run::default();
+    run.write(PSU, json!({"voltage": 5}));
+    for current in 1..=3 {
+        run.read(current);
+    }
+    let cut = origin(run.switch_off(PSU));
+    (cut["turn"], cut["after_seq"]) = (Value::Null, 2.into());
+    let table = run.script();
+    assert_eq!(
+        table.column("quality"),
+        json!(["GOOD", "GOOD", "UNCERTAIN"])
+    );
+    let problem = table.column("problem")[2].to_string();
+    assert!(problem.contains("before or after"), "{problem}");
+}
+
+#[test]
+fn a_ramp_that_was_cut_short_shows_how_far_it_got_on_its_own_row() {
+    let mut run = Run::default();
+    let ramp = end(run.write(PSU, json!({"voltage": 5})), "cancelled");
+    ramp["output"] = json!({"reached": {"voltage": 1.25}});
+    run.read(1);
+    run.write(PSU, json!({"voltage": 2}));
+    run.read(2);
+    let table = run.script();
+    assert_eq!(table.column("b1/psu.set.voltage [V]"), json!([null, 2]));
+    assert_eq!(
+        table.column("b1/psu.reached.voltage [V]"),
+        json!([1.25, null])
+    );
+    assert_eq!(table.column("status"), json!(["cancelled", "completed"]));
 }

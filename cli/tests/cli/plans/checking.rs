@@ -33,7 +33,7 @@ fn preflight_lists_every_problem_across_the_steps_and_moves_nothing() {
     undone["undo"] = json!({"write": {"voltage": -1}});
     let light = json!({
         "name": "light", "device": "b1/laser",
-        "call": "cap.optics.set_power.v1", "input": {"power": 500},
+        "call": "set_power", "input": {"power": 500},
     });
     let mut document = plan(
         "halt",
@@ -87,6 +87,10 @@ fn preflight_lists_every_problem_across_the_steps_and_moves_nothing() {
     let refusal = desk.call("mhs.composition.run", call).unwrap_err();
     assert_eq!(refusal.code, Code::DeviceUnknown);
     assert_eq!(refusal.details["problems"].as_array().unwrap().len(), 2);
+
+    let misspelt = json!({"name": "dose", "device": "b1/pump", "call": "pmup"});
+    let report = preflight(&plan("halt", &[misspelt])).unwrap();
+    assert!(listed(&report, "problems", "/error/message")[0].contains("did you mean `pump`"));
 
     let file = lab.scratch.path().join("steep.json");
     fs::write(

@@ -79,7 +79,9 @@ fn a_damaged_bench_is_latched_until_it_has_recovered_from_the_record() {
     assert!(bench.stderr().contains("ALARM"));
     operator.until_listed(&["b1:damage active", "high no_data"]);
     assert_eq!(safety(&client, "pump")["estop"]["engaged"], true);
-    operator.types("b1", "read b1/pump").success();
+    operator.types("b1", "read b1/pump --label run=7").success();
+    let table = operator.types("b1", "data --label run=7");
+    table.assert_failed(5, "could not record 1 reading");
     eventually(|| match send_again(&client, &doses[1]) {
         Err(refusal) if refusal.has_reason("damaged") => Ok(()),
         Ok(receipt) => panic!("a damaged bench answered: {receipt}"),

@@ -113,6 +113,7 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
     .unwrap();
     operator.types("c1", "settings facility.toml").success();
     let old = operator.until_b1_writes();
+    (operator.types("c1", "read b1/pump --label run=long")).success();
     operator
         .types("c1", "evidence checkpoint --out monday.checkpoint")
         .success();
@@ -121,6 +122,7 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
     let mut c1 = operator.starts_later("c1", 20);
     operator.confirm_days_ahead(20);
     let young = operator.until_b1_writes();
+    (operator.types("c1", "read b1/pump --label run=long --label day=20")).success();
     c1.cut_power();
     let mut c1 = operator.starts_later("c1", 32);
     operator.confirm_days_ahead(32);
@@ -137,6 +139,11 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
         (1, 1)
     );
 
+    // Each of those reads had a session of its own.
+    let long = operator.types("c1", "data --label run=long");
+    long.assert_failed(5, "first receipts have left the record");
+    let late = operator.types("c1", "data --label run=long --label day=20");
+    assert!(late.stdout.contains("GOOD") && !late.stderr.contains("first receipts"));
     let whole = "evidence verify record.jsonl --trust ca.pem --archive data/archive --witness monday.checkpoint";
     let verified = operator.types("c1", whole).success();
     assert!(

@@ -223,6 +223,9 @@ impl ResolvedPlan {
         device: &Manifest,
         caller: &Caller,
     ) -> Result<bool, MhsError> {
+        if let Some(name) = action.short_name.take() {
+            action.capability_id = capability_called(device, &name, action.resource.as_ref())?;
+        }
         let (id, class) = (&device.device_id, &action.capability_id);
         let named = action.resource.as_ref();
         let binding = admit_command(caller, &self.session, device, class, named)?;
@@ -338,6 +341,32 @@ fn with_simulated(
         session.simulated = plan.simulated.iter().cloned().collect();
     }
     Ok(session)
+}
+
+/// The one class of the device that has this short name.
+fn capability_called(
+    device: &Manifest,
+    name: &str,
+    resource: Option<&ResourceId>,
+) -> Result<CapabilityId, MhsError> {
+    let bindings = device.description.capabilities.iter();
+    let bindings = bindings.filter(|it| resource.is_none_or(|named| it.resource == *named));
+    let bound = BTreeSet::from_iter(bindings.map(|it| &it.capability_id));
+    let fitting = Vec::from_iter(bound.iter().copied().filter(|it| it.is_called(name)));
+    let (path, shown) = (device.device_id.path(), json::abridge(name, 80));
+    match fitting[..] {
+        [only] => Ok(only.clone()),
+        [] => {
+            let advice = suggest(name, bound.iter().map(|it| it.short_name()));
+            let message = format!("{path} has no capability `{shown}`; {advice}");
+            Err(MhsError::new(Code::NotBound, message))
+        }
+        _ => {
+            let ids = Vec::from_iter(fitting.iter().map(|it| it.as_str())).join(", ");
+            let cause = format!("`{shown}` means several things on {path}; write one of {ids}");
+            Err(invalid_param("call", &cause))
+        }
+    }
 }
 
 fn resource_to_read(device: &Manifest, named: Option<&ResourceId>) -> Result<ResourceId, MhsError> {

@@ -141,7 +141,12 @@ impl Plans {
             priority: run.priority,
             ..resolved.spec(run.command_id, document, request.caller, now, ids)
         };
-        add_approval(&mut spec, request.caller, &state);
+        let (caller, own_state) = (request.caller.clone(), state.clone());
+        let approving = self.cluster.compute(move || {
+            add_approval(&mut spec, &caller, &own_state);
+            spec
+        });
+        let spec = approving.await?;
         let input = json!({
             "plan_id": spec.id,
             "name": spec.plan.name,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use fabric_facade::methods::{DataPage, GetData, SearchEvidence};
 use fabric_schemas::display::count;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, CommandId, DeviceId, Labels, MhsError, SessionId, Timestamp};
+use fabric_schemas::{Code, CommandId, DeviceId, Labels, MhsError};
 use fabric_table::{Layout, Selection, Survey, TableError};
 
 use super::{Reader, WORK_FOR_A_PAGE};
@@ -14,7 +14,6 @@ use crate::search::{self, Search};
 use crate::store::{Record, StoreError};
 
 const PLAN_STARTED: &str = "x-cap.labfabric.plan_started.v1";
-const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 
 pub struct Draft {
     query: SearchEvidence,
@@ -33,10 +32,8 @@ pub struct Draft {
     /// How the plan ended, unless it completed.
     ending: Option<String>,
     first_seq: u64,
-    /// A session's id begins with the time of its opening.
-    oldest_session: Option<SessionId>,
-    /// A session of the table is older than the record's first day.
-    began_in_archive: bool,
+    /// Why some of the run may be in the archive.
+    archived: Option<&'static str>,
 }
 
 pub struct Sheet {
@@ -64,8 +61,7 @@ impl Draft {
             has_beginning: false,
             ending: None,
             first_seq: 1,
-            oldest_session: None,
-            began_in_archive: false,
+            archived: None,
         }
     }
 
@@ -115,7 +111,7 @@ impl Draft {
                 csv: None,
                 total_rows: Some(layout.total_rows() as u64),
                 cursor: None,
-                gaps: self.gaps(),
+                gaps: self.gaps(layout),
                 notes: self.notes(layout, reader),
             },
         });
@@ -131,8 +127,7 @@ impl Draft {
         let (began, query) = (Instant::now(), self.query.clone());
         while let Some(top) = self.next_seq {
             let mut taken = Ok(());
-            let sight = |id: &DeviceId| reader.sees(id) || *id == reader.control;
-            let walked = search.walk(record, &query, &sight, top, &mut |seq, body| {
+            let walked = search.walk(record, &query, &|_| true, top, &mut |seq, body| {
                 if taken.is_ok() {
                     taken = self.take(seq, body, reader);
                 }
@@ -149,17 +144,36 @@ impl Draft {
         let Some(survey) = self.survey.take() else {
             return Ok(Ok(()));
         };
-        if let Some(session) = self.oldest_session.as_ref().filter(|_| self.first_seq > 1) {
-            let mut first_at = None;
-            search::fetch(record, &BTreeSet::from([self.first_seq]), |_, body| {
-                first_at = serde_json::from_str(body)
-                    .ok()
-                    .map(|it: Receipt| it.accepted_at);
-            })?;
-            self.began_in_archive =
-                first_at.is_none_or(|at| is_before_day(session, self.query.since, at));
+        if self.first_seq > 1 && !self.has_beginning {
+            self.archived = self.find_archived(record, reader)?;
         }
         Ok((survey.finish().map(|it| self.layout = Some(it))).map_err(refusal))
+    }
+
+    fn find_archived(
+        &self,
+        record: &Record,
+        reader: &Reader,
+    ) -> Result<Option<&'static str>, StoreError> {
+        if !record.knows_archived_labels()? {
+            return Ok(Some(
+                "This member has yet to read the archive, which may hold some of the run",
+            ));
+        }
+        let (since, until) = (self.query.since, self.query.until);
+        for (key, value) in self.query.labels.iter() {
+            let is_archived = record.archived_under(key, value)?.iter().any(|it| {
+                reader.sees(&it.device)
+                    && since.is_none_or(|since| it.last >= since)
+                    && until.is_none_or(|until| it.first < until)
+            });
+            if !is_archived {
+                return Ok(None);
+            }
+        }
+        Ok(Some(
+            "The run's first receipts have left the record for its archive",
+        ))
     }
 
     /// The cluster's receipt of a plan's step is for whoever may read that step's device.
@@ -173,32 +187,30 @@ impl Draft {
         if let Some(plan) = self.plan_id.filter(|_| self.ending.is_none()) {
             self.ending = fabric_table::ending(plan, &receipt, reader.sees(&device));
         }
-        if let Some(survey) = self.survey.as_mut().filter(|_| reader.sees(&device)) {
+        let Some(survey) = &mut self.survey else {
+            return Ok(());
+        };
+        if reader.sees(&device) {
             survey.add(seq, body.len(), &receipt)?;
-            let is_oldest =
-                (self.oldest_session.as_ref()).is_none_or(|it| receipt.session_id < *it);
-            if survey.receipts() > self.receipts && is_oldest {
-                self.oldest_session = Some(receipt.session_id);
-            }
-            self.receipts = survey.receipts();
             self.devices.insert(device);
+        } else {
+            survey.add_hidden(seq, body.len(), &receipt)?;
         }
+        self.receipts = survey.receipts();
         Ok(())
     }
 
-    fn gaps(&self) -> Vec<String> {
-        let mut gaps = Vec::new();
+    fn gaps(&self, layout: &Layout) -> Vec<String> {
+        let mut gaps = Vec::from_iter(self.archived.map(str::to_owned));
         if self.unreadable > 0 {
             gaps.push(format!(
                 "{} could not be read",
                 count(self.unreadable, "receipt")
             ));
         }
-        let is_narrowed = self.query.since.is_some() || self.query.until.is_some();
-        if self.plan_id.is_some() && self.first_seq > 1 && !self.has_beginning && !is_narrowed {
-            gaps.push("The plan's first receipts have left the record for its archive".to_owned());
-        } else if self.began_in_archive && !self.has_beginning {
-            gaps.push("The run began on a day that has left the record for its archive".to_owned());
+        if layout.unkept_reads > 0 {
+            let readings = count(layout.unkept_reads, "reading");
+            gaps.push(format!("A bench could not record {readings} of the run"));
         }
         gaps
     }
@@ -223,15 +235,6 @@ impl Draft {
     }
 }
 
-/// Whether what is asked of a session reaches back before the day of `first_at`.
-fn is_before_day(session: &SessionId, since: Option<Timestamp>, first_at: Timestamp) -> bool {
-    let ulid = session.as_str().trim_start_matches("mhs_s_").get(..26);
-    let ulid = ulid.and_then(|it| it.parse::<CommandId>().ok());
-    let opened_ms = ulid.map_or(0, |it| (it.as_u128() >> 80) as u64);
-    let wanted_ms = opened_ms.max(since.map_or(0, |it| it.as_ms()));
-    wanted_ms / DAY_MS < first_at.as_ms() / DAY_MS
-}
-
 fn refusal(error: TableError) -> MhsError {
     match error {
         TableError::Missing(_) => {
@@ -242,20 +245,5 @@ fn refusal(error: TableError) -> MhsError {
                 .reason("table_too_large")
                 .remedy("Ask for a part of it, with more labels or with `since` and `until`.")
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_run_is_cut_only_if_its_session_is_from_an_archived_day() {
-        let noon = |day: u64| Timestamp::from_ms(day * DAY_MS + DAY_MS / 2);
-        let ulid = CommandId::from_u128(u128::from(noon(20_000).as_ms() - 1) << 80);
-        let session: SessionId = format!("mhs_s_{ulid}00ff").parse().unwrap();
-        assert!(!is_before_day(&session, None, noon(20_000)));
-        assert!(is_before_day(&session, None, noon(20_001)));
-        assert!(!is_before_day(&session, Some(noon(20_001)), noon(20_001)));
     }
 }

@@ -56,6 +56,7 @@ impl Record {
         write(&self.0, |transaction| {
             note(transaction, &attachments)?;
             super::history::note(transaction, archived.iter().map(|it| (it.get(), None)))?;
+            super::labels::note(transaction, archived.iter().map(|it| it.get()), last)?;
             transaction
                 .open_table(ARCHIVES)?
                 .insert((first, last), ())?;

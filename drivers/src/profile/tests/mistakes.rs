@@ -149,3 +149,26 @@ fn a_missing_profile_lists_the_bundled_ones() {
             .contains("ika-ret, julabo, keithley-2400")
     );
 }
+
+#[test]
+fn a_wrapped_drivers_stop_must_name_what_it_has_and_leave_the_safe_values() {
+    let starter = include_str!("../../../starters/adapter.toml");
+    let commands = "commands = ['set_setpoint', 'set_heating', 'purge', 'fan.off']";
+    let wrapped = format!("{starter}\n[adapter.driver]\n{commands}\n");
+    let off = "{ to = \"set_heating\", value = false }";
+    let on = "{ to = 'set_heating', value = true }";
+    for stop in [
+        off.to_owned(),
+        format!("{on}, {off}"),
+        format!("{on}, 'fan.off'"),
+    ] {
+        Profile::parse(&Source::new("p.toml", &wrapped.replace(off, &stop))).unwrap();
+    }
+    #[rustfmt::skip]
+    assert_refused(&wrapped, &[
+        [off, "{ to = 'set_heatin', value = false }", "set_heatin", "did you mean `set_heating`"],
+        [off, "'off'", "'off'", "did you mean `fan.off`"],
+        [off, "'set_heating'", "'set_heating'", "is a property"],
+        [off, on, "value = true", "its `safe` value is false"],
+    ]);
+}

@@ -89,6 +89,22 @@ async fn an_instrument_behind_an_echoing_adapter_needs_no_setting() {
 }
 
 #[tokio::test]
+async fn a_stop_that_fails_names_the_command_that_was_refused() {
+    let fake = Fake::on_socket(|command: &str| match command {
+        "OFF" => "NO SUCH COMMAND\n".to_owned(),
+        other => healthy(other),
+    });
+    let fake = fake.await;
+    let meter = METER.replace("name = \"level\"", "name = \"level\"\nsafe = 0");
+    let rig = rig(&fake.address, &[NO_TIMEOUT], &meter);
+    let error = failure(rig.driver.stop().await);
+    assert!(
+        error.contains("not 0") && error.contains("NO SUCH"),
+        "{error}"
+    );
+}
+
+#[tokio::test]
 async fn an_instrument_may_acknowledge_a_stop_by_repeating_it() {
     let fake = Fake::on_socket(|command: &str| match command {
         "OFF" => echo(command),

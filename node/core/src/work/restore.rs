@@ -15,7 +15,7 @@ use crate::action::DriverCall;
 use crate::config::Installed;
 use crate::context::{Context, Stamp, Step, Ticket};
 use crate::device::{Device, FinalWrite, PendingScan, Scan};
-use crate::envelope::{check_unlatched, overdue, read_only};
+use crate::envelope::{check_unlatched, excess, overdue, read_only};
 use crate::event::{Arrival, DriverReply};
 use crate::journal::{Entry, Filing, Intent, RequestId};
 use crate::safety::safe_state;
@@ -130,7 +130,10 @@ impl Restore {
             },
             Phase::ReadingBefore(scan) => {
                 self.earlier = scan.poll(&mut device.instrument, cx)?.state().ok();
-                let target = match self.check(device, cx) {
+                let checked = self.check(device, cx).and_then(|target| {
+                    check_limits(device, target, self.earlier.as_ref()).map(|()| target)
+                });
+                let target = match checked {
                     Ok(target) => target.clone(),
                     Err(refusal) => return finished(device.commit_refusal(self.id, refusal, cx)),
                 };
@@ -224,6 +227,25 @@ impl Restore {
         }
         device.commit_final(receipt, Filing::Outcome, Vec::new(), cx)
     }
+}
+
+/// A snapshot may be older than a site's limits, or edited. It must set nothing that a write could
+/// not. What it leaves as it is at `present` needs no check.
+fn check_limits(
+    device: &Device,
+    target: &DeviceState,
+    present: Option<&DeviceState>,
+) -> Result<(), MhsError> {
+    let changes = target.iter().map(|(resource, state)| {
+        let (mut changed, present) = (state.clone(), present.and_then(|it| it.get(resource)));
+        changed.retain(|field, value| present.and_then(|it| it.get(field)) != Some(&*value));
+        (resource.clone(), Ok(changed.into()))
+    });
+    let finding = excess(device.contract(), &changes.collect(), |_, _| true);
+    finding.map_or(Ok(()), |finding| {
+        let message = format!("the snapshot holds a setting beyond its limit: {finding}");
+        Err(MhsError::new(Code::EnvelopeViolation, message).detail("kind", "setting"))
+    })
 }
 
 fn put(state: DeviceState, device: &Device, cx: &mut Context) -> Phase {

@@ -91,6 +91,7 @@ def wrap(options: argparse.Namespace) -> tuple[Path, Selection]:
         files=[adapter.name, *program.files(), *files],
         permissions=driver.permissions() | {"paths": [f"ro:{it}" for it in program.folders]},
         greeting=inspection.greeting,
+        commands=driver.commands(inspection.members),
     )
     _save(profile, draft.profile(heading, selection), adapter, program.text(driver.environment()))
     return profile, selection

@@ -17,6 +17,8 @@ _START_MS = 60_000
 _READBACK_MS = 5000
 _STOP_MS = 10_000
 _MAX_LISTED = 2000
+# A profile has 1 MiB at most.
+_MAX_COMMANDS = 10_000
 _PLAIN_TEXT = re.compile(r"[A-Za-z0-9_+.-]+")
 
 
@@ -32,6 +34,8 @@ class Heading:
     files: list[str]
     permissions: dict[str, list[str]]
     greeting: Sequence[str] = ()
+    #: All that the driver can set or call.
+    commands: Sequence[str] = ()
 
     @property
     def title(self) -> str:
@@ -54,6 +58,8 @@ def profile(heading: Heading, selection: Selection) -> str:
         has_settings = any(it.is_writable for it in values)
         parts += [_property(it, heading, has_settings) for it in values]
         parts += [_action(it, values, heading) for it in members if isinstance(it, Method)]
+    if len(heading.commands) <= _MAX_COMMANDS:
+        parts.append(_commands(heading.commands))
     if selection.left_out:
         parts.append("\n".join(_left_out(selection)))
     return "\n\n".join(parts) + "\n"
@@ -216,6 +222,13 @@ def _input_readback(value: Value, values: list[Value]) -> object:
         "write { state_field = '…', tolerance = …, timeout_ms = … } with the property that shows "
         f"its effect; if none does, remove this line, and receipts say `unverifiable`{candidates}"
     )
+
+
+def _commands(names: Sequence[str]) -> str:
+    listed = ", ".join(map(_toml, names))
+    lines = textwrap.wrap(listed, 106, break_long_words=False, break_on_hyphens=False)
+    head = ["# The names that `wire.set` and `wire.send` may have.", "[adapter.driver]"]
+    return "\n".join([*head, "commands = [", *(f"    {it}" for it in lines), "]"])
 
 
 def _left_out(selection: Selection) -> Iterator[str]:

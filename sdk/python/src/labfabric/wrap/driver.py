@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import importlib
+import inspect
 import json
 import os
 import pkgutil
@@ -13,7 +14,7 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from ..adapter import Failed, NotFound, explain
-from .members import Member, required
+from .members import Member, Value, required
 
 LIBRARIES = ("pymeasure", "qcodes", "ophyd", "pylabrobot")
 #: Importing ophyd starts an EPICS client, which opens ports, unless this is set.
@@ -34,6 +35,8 @@ class Inspection:
 class Driver(abc.ABC):
     #: The constructor's arguments that `connect` gives.
     GIVEN: ClassVar[tuple[str, ...]] = ()
+    #: The methods that a profile may not call.
+    RESERVED: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, target: Any, arguments: Sequence[str]) -> None:
         self.target = target
@@ -73,6 +76,14 @@ class Driver(abc.ABC):
     def environment(self) -> dict[str, str]:
         """The variables that must be set before its library is imported."""
         return {}
+
+    def commands(self, members: Sequence[Member]) -> list[str]:
+        """What a profile may set or call: those of `members`, and the methods that it inherits."""
+        found = {it.path for it in members if not isinstance(it, Value) or it.is_writable}
+        kind = self.target if isinstance(self.target, type) else type(self.target)
+        functions = inspect.getmembers_static(kind, inspect.isfunction)
+        found |= {name for name, _ in functions if not name.startswith("_")}
+        return sorted(found.difference(self.RESERVED))
 
     def missing_arguments(self) -> list[str]:
         if not isinstance(self.target, type):

@@ -26,6 +26,8 @@ def accepts(target: object) -> bool:
 
 
 class Wrapped(Driver):
+    RESERVED = _LIFECYCLE
+
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
         self._loop = asyncio.new_event_loop()
