@@ -130,5 +130,9 @@ export const waitsForPerson = (/** @type {Plan} */ plan) => ["awaiting_decision"
 
 export const unsettledIn = (/** @type {View} */ view) => [...view.safety.values()].flatMap((it) => it.unsettled);
 
+/** A plan's unknown outcome is settled by answering the plan, so it is no item of its own in the inbox. */
+export const unsettledOutsidePlans = (/** @type {View} */ view) =>
+  unsettledIn(view).filter((id) => !view.plans.some((plan) => plan.question?.command_id === id));
+
 export const inboxCount = (/** @type {View} */ view) =>
-  view.approvals.length + unsettledIn(view).length + view.plans.filter(waitsForPerson).length;
+  view.approvals.length + unsettledOutsidePlans(view).length + view.plans.filter(waitsForPerson).length;

@@ -3,7 +3,7 @@
 import { me } from "../account.js";
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
-import { blindSpots, unsettledIn, useFacility, waitsForPerson } from "../facility.js";
+import { blindSpots, unsettledIn, unsettledOutsidePlans, useFacility, waitsForPerson } from "../facility.js";
 import { BlindSpots } from "../freshness.js";
 import { html } from "../html.js";
 import { useLayoutEffect, useState } from "../vendor/hooks.js";
@@ -34,8 +34,7 @@ export function Inbox() {
   const view = useFacility();
   const [answered, setAnswered] = useState(/** @type {string[]} */ ([]));
   const waiting = view.plans.filter(waitsForPerson).reverse();
-  // A plan's unknown outcome is settled by answering the plan, so it has no card of its own.
-  const unsettled = unsettledIn(view).filter((id) => !waiting.some((plan) => plan.question?.command_id === id));
+  const unsettled = unsettledOutsidePlans(view);
   const list = async () => (unsettled.length ? (await call("x-fabric.commands.list")).commands : []);
   const { answer: receipts = [], error } = useAnswer(list, [], OUTCOMES_EVERY_MS, [unsettled.join()]);
 
@@ -45,7 +44,8 @@ export function Inbox() {
   const planKey = (/** @type {Plan} */ plan) => `${plan.plan_id} ${plan.question?.number} ${plan.tasks?.map((it) => it.number)}`;
   const isShifting = useShifting([...approvals.map((it) => it.approval_id), ...outcomes.map((it) => it.receipt_id), ...waiting.map(planKey)]);
   const none = (/** @type {string} */ text) => (view.inboxError ? "Not known." : text);
-  const noOutcome = blindSpots(view).length ? "Not known: some devices cannot be seen from here." : "None is open.";
+  const known = unsettledIn(view).length ? "The plan below asks about its own. No other is open." : "None is open.";
+  const noOutcome = blindSpots(view).length ? "Not known: some devices cannot be seen from here." : known;
 
   return html`
     <h1>Inbox</h1>
