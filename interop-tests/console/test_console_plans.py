@@ -58,7 +58,9 @@ def cut_short(lab, name, **undo):
     (dose,) = lab.operator.call("mhs.operations.list", session_id=session, state="running")[
         "operations"
     ]
-    lab.operator.call("mhs.operations.cancel", session_id=session, operation_id=dose["operation_id"])
+    lab.operator.call(
+        "mhs.operations.cancel", session_id=session, operation_id=dose["operation_id"]
+    )
     return plan_id
 
 
@@ -94,7 +96,9 @@ def test_undo_says_what_it_cannot_undo_and_how_the_plan_ended(lab, visit):
     cut_short(lab, "fill")
     page = visit("inbox")
     item = page.get_by_role("article", name="Plan fill")
-    expect(item).to_contain_text("Undoes nothing, and ends the plan as failed. It cannot undo dose.")
+    expect(item).to_contain_text(
+        "Undoes nothing, and ends the plan as failed. It cannot undo dose."
+    )
     answer(item, "Undo")
     ended = card(page, "Plans that you answered")
     expect(ended).to_contain_text("Failed")
@@ -204,7 +208,9 @@ def test_a_run_is_found_by_its_label_and_plotted(lab, visit):
     session = lab.agent.session("b1/register", batch="R&D 7")
     for value in (3, 1, 2):
         lab.agent.act("mhs.resource.write", session, resource_id="main", patch={"value": value})
-        lab.agent.call("mhs.resource.read", session_id=session, resource_id="main", deadline_ms=60_000)
+        lab.agent.call(
+            "mhs.resource.read", session_id=session, resource_id="main", deadline_ms=60_000
+        )
     page = visit("runs")
     field(page, "Filter").fill("r&d")
     expect(page.get_by_role("row")).to_have_count(2)

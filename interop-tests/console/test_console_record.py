@@ -127,7 +127,9 @@ def test_receipts_have_units_zones_subjects_and_who_intervened_when_and_why(lab,
 
     expect(row("Token created")).to_contain_text("for human:visitor, as human")
     expect(row("Grant added")).to_contain_text("tour: allow for human:visitor to read on b1/*")
-    expect(row("Token revoked")).to_contain_text(re.compile(f'{when}.*of human:visitor.*"has left"'))
+    expect(row("Token revoked")).to_contain_text(
+        re.compile(f'{when}.*of human:visitor.*"has left"')
+    )
     for text, verb, by, reason, value in [
         ("Set power power 20 mW", "Approved", "operator:second", "goggles are on", "power 20 mW"),
         ("Outcome of an earlier pump", "Resolved", "operator:local", "weighed it", "volume 5 µL"),
@@ -190,7 +192,9 @@ def test_mistyped_names_are_pointed_out(lab, visit):
 
 
 def alarm(lab, name):
-    (found,) = (it for it in lab.operator.call("x-fabric.alarms.list")["alarms"] if it["id"] == name)
+    (found,) = (
+        it for it in lab.operator.call("x-fabric.alarms.list")["alarms"] if it["id"] == name
+    )
     return found
 
 
