@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use chaos_tests::check::{Promise, judge};
+use chaos_tests::history::Event;
 use chaos_tests::simulation;
+use fabric_proto::witness::{Contradiction, Witnessed};
+use fabric_schemas::chain::Head;
+use fabric_schemas::{Digest, Name};
 
 const DURATION: Duration = Duration::from_secs(10);
 
@@ -27,4 +31,20 @@ fn a_seed_gives_every_rule_something_to_judge() {
             P1, P2, P3, P4, P5, P6, P7, P8, P9, P10, P11, P12, P13, Time, Plans
         ]
     );
+}
+
+#[test]
+fn a_bench_that_finds_its_checkpoint_contradicted_fails_the_run() {
+    let mut observed = simulation::run(3, Duration::from_secs(2)).unwrap();
+    let digest = Digest::of_bytes(b"lost");
+    let kept = Witnessed {
+        chain: digest,
+        head: Head { seq: 7, digest },
+        at: observed.ended_at,
+        contradiction: Some(Contradiction::Shortened),
+    };
+    let alarm = kept.alarm(&Name::literal("b1")).unwrap();
+    let expected = (Promise::P5, alarm.to_string());
+    observed.events.push((observed.began, Event::Alarm(alarm)));
+    assert_eq!(judge(&observed).breaches, [expected]);
 }

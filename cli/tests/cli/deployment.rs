@@ -305,3 +305,46 @@ fn a_mistake_in_a_bench_file_is_named_before_the_bench_joins() {
         refused.assert_failed(1, advice);
     }
 }
+
+#[test]
+fn a_renewed_api_certificate_is_served_at_once_and_an_unusable_one_is_an_alarm() {
+    let (_turn, site) = (Turn::take(), Site::found());
+    let issue = |expires| {
+        let mut params = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        params.not_after = rcgen::date_time_ymd(expires, 1, 1);
+        let key = rcgen::KeyPair::generate().unwrap();
+        (params.self_signed(&key).unwrap().pem(), key.serialize_pem())
+    };
+    let ((new, new_key), (expired, expired_key)) = (issue(4000), issue(2000));
+    site.write("old.pem", &site.read("api.pem"));
+    site.write("new.pem", &new);
+    let alarms_trusting = |file| {
+        let listed = run(site.command(&["alarm", "list"]).env("MHS_CA_FILE", file));
+        (listed.code == Some(0)).then_some(listed.stdout)
+    };
+    let mut c1 = site.start_first_member();
+    c1.until(|_| alarms_trusting("old.pem").ok_or("not up"));
+
+    let old_key = site.read("api.key");
+    for (certificate, key, cause) in [
+        (&new[..], &old_key[..], "is not the certificate's"),
+        (&new[..200], &new_key[..], "the certificate is not PEM"),
+        (&new[..], "", "the key is not a PEM"),
+        (&expired[..], &expired_key[..], "is valid only from"),
+    ] {
+        site.write("api.pem", certificate);
+        site.write("api.key", key);
+        c1.until(|c1| c1.stderr().find(cause).ok_or("not logged"));
+        let alarms = alarms_trusting("old.pem").unwrap();
+        assert!(alarms.contains("c1:certificate:api"), "{alarms}");
+    }
+
+    site.write("api.pem", &new);
+    site.write("api.key", &new_key);
+    c1.until(|_| match alarms_trusting("new.pem") {
+        Some(alarms) if !alarms.contains("c1:certificate") => Ok(()),
+        other => Err(other),
+    });
+    assert_eq!(alarms_trusting("old.pem"), None);
+    c1.terminate().success();
+}

@@ -8,6 +8,7 @@ mod device_alarms;
 mod keys;
 mod member_alarms;
 mod members;
+mod witnesses;
 mod years;
 
 use std::fs;
@@ -34,6 +35,7 @@ const TESTS: &[&str] = &[
     include_str!("runbook/member_alarms.rs"),
     include_str!("runbook/clocks.rs"),
     include_str!("runbook/members.rs"),
+    include_str!("runbook/witnesses.rs"),
     include_str!("runbook/years.rs"),
 ];
 

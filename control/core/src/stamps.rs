@@ -82,3 +82,79 @@ impl Stamper {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::acts::{self, ClusterAct};
+    use crate::fixtures::{Facility, endpoint, name};
+    use crate::state::{Change, Maintenance, Outcome, Proposal};
+
+    const PERIOD: Duration = Duration::from_secs(600);
+
+    fn record(lab: &mut Facility, change: Change) -> Outcome {
+        let by = acts::process(fabric_proto::Role::Control, &name("c1"));
+        let ids = &mut fabric_schemas::ids::IdSource::random();
+        let act = ClusterAct::of(fabric_evidence::TIME_STAMPED, serde_json::json!({}));
+        let receipt = act.receipt(&endpoint(), lab.state(), by, lab.wall(), ids);
+        lab.propose(Proposal::recorded(change, &receipt)).unwrap()
+    }
+
+    fn stamp(head: Head) -> Change {
+        Change::Maintenance(Maintenance::Stamp(head.seq))
+    }
+
+    fn busy() -> (Facility, Stamper) {
+        let mut lab = Facility::founded();
+        record(&mut lab, Change::Note);
+        record(&mut lab, Change::Note);
+        let stamper = Stamper::new(PERIOD, 1, lab.context());
+        (lab, stamper)
+    }
+
+    #[test]
+    fn a_stamp_calls_for_no_other_and_any_later_receipt_does_after_the_period() {
+        let (mut lab, mut stamper) = busy();
+        let head = stamper.due(lab.context()).unwrap();
+        assert_eq!(record(&mut lab, stamp(head)), Outcome::Done);
+        // A deposed leader's stamp of the same head adds nothing.
+        assert_eq!(record(&mut lab, stamp(head)), Outcome::Unchanged);
+        lab.advance_to(lab.now() + 1000 * PERIOD);
+        assert_eq!(
+            Stamper::new(PERIOD, 2, lab.context()).due(lab.context()),
+            None
+        );
+
+        stamper.answered(Ok(()), lab.now());
+        record(&mut lab, Change::Note);
+        assert_eq!(stamper.due(lab.context()), None);
+        lab.advance_to(lab.now() + PERIOD);
+        assert_eq!(stamper.due(lab.context()).unwrap().seq, head.seq + 2);
+    }
+
+    #[test]
+    fn a_receipt_that_comes_while_the_authority_answers_gets_the_next_stamp() {
+        let (mut lab, mut stamper) = busy();
+        let head = stamper.due(lab.context()).unwrap();
+        record(&mut lab, Change::Note);
+        record(&mut lab, stamp(head));
+        assert_eq!(stamper.due(lab.context()).unwrap().seq, head.seq + 2);
+    }
+
+    #[test]
+    fn an_authority_that_fails_for_a_minute_is_an_alarm_until_it_answers() {
+        let (mut lab, mut stamper) = busy();
+        let mut attempts = 0;
+        for second in 0..600 {
+            if stamper.due(lab.context()).is_some() {
+                stamper.answered(Err("it is down".to_owned()), lab.now());
+                attempts += 1;
+            }
+            assert_eq!(stamper.alarm(lab.now()).is_some(), second >= 60);
+            lab.advance_to(lab.now() + Duration::from_secs(1));
+        }
+        assert!((10..30).contains(&attempts), "{attempts}");
+        stamper.answered(Ok(()), lab.now());
+        assert_eq!(stamper.alarm(lab.now()), None);
+    }
+}

@@ -1,4 +1,5 @@
 mod ends;
+mod proofs;
 mod record;
 
 use serde_json::json;

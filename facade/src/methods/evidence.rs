@@ -115,6 +115,7 @@ pub struct SearchCoverage {
 }
 
 /// Signs the head of the facility's chain. The newest receipts of the `pending` benches may be missing.
+/// A bench's own endpoint gives the checkpoint that it keeps.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TakeCheckpoint {}
 

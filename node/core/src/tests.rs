@@ -23,6 +23,7 @@ mod stops;
 mod switching_off;
 mod trips;
 mod unknowns;
+mod witness;
 mod world;
 mod writes;
 

@@ -30,7 +30,7 @@ impl Operator {
 
     /// The bench's clock has not moved, so a lone member needs an operator's word.
     #[track_caller]
-    fn confirm_days_ahead(&self, days: u64) {
+    pub(super) fn confirm_days_ahead(&self, days: u64) {
         eventually(|| {
             let to = Timestamp::from_ms(Timestamp::now().as_ms() + days * DAY_MS);
             let set = self.types("c1", &format!("time set --to {to} --reason days-passed"));

@@ -1,5 +1,6 @@
 //! One member's coordinator on virtual time, with a log, a disk and benches that a test steers.
 
+mod checkpoints;
 mod handshake;
 mod stops;
 mod tails;

@@ -49,7 +49,11 @@ pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, ServeError> {
     let config = rustls::ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
-        .map_err(|error| ServeError::Tls(error.to_string()))?;
+        .map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => "the key is not the certificate's".to_owned(),
+            other => other.to_string(),
+        })
+        .map_err(ServeError::Tls)?;
     Ok(TlsAcceptor::from(Arc::new(config)))
 }
 
