@@ -1,5 +1,6 @@
 mod access;
 mod plans;
+mod sign_ins;
 mod succession;
 mod versions;
 
