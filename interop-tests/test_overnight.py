@@ -251,7 +251,9 @@ def test_people_hear_of_the_night_though_the_leader_dies(start, tmp_path, mail, 
     assert max(night) > limit
 
     lab.run("backup --out night.backup")
-    for file in [tmp_path / "night.backup", tmp_path / "up.log", *tmp_path.glob("lab/**/*.log")]:
+    decrypt = "age --decrypt --identity lab/root.key --output night.plain night.backup"
+    subprocess.run(decrypt.split(), cwd=tmp_path, check=True)
+    for file in [tmp_path / "night.plain", tmp_path / "up.log", *tmp_path.glob("lab/**/*.log")]:
         content = file.read_bytes()
         assert PASSWORD.encode() not in content and HOOK_KEY.encode() not in content, file
     record = lab.run("evidence search --capability x-cap.labfabric.receiver_set.v1 --json")

@@ -77,10 +77,48 @@ fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
         "evidence verify now.jsonl {witnesses} --witness record.jsonl"
     ))
     .success();
-    facility.terminate().success();
+
+    // The members give up the root key. Until then, no one else could open an encrypted backup.
+    let root_key = fs::read_to_string(scratch.path().join("lab/c1/data/authority.json")).unwrap();
+    let root_key = parse(root_key)["key_pem"].take();
+    let root_key = root_key.as_str().unwrap().lines().nth(2).unwrap();
+    let holders = || {
+        let mut grep = Command::new("grep");
+        run(grep.args(["-rlF", root_key, "."]).current_dir(&scratch)).stdout
+    };
+    let operator = |line: &str| types(&format!("{line} --token-file lab/operator.token"));
     assert!(
-        types("restore --from facility.backup --dir restored")
-            .success()
-            .contains("Restored mhs://demo")
+        operator("backup --out plain")
+            .stderr
+            .contains("NOT encrypted")
     );
+    assert!(holders().contains("./plain") && holders().contains("./lab/c1/data/"));
+    operator("ca rotate --root-key root.key --reason moved").assert_failed(2, "--take-from");
+    let step = "ca rotate --root-key root.key --take-from data --reason root-key-moved";
+    for _resumed in [false, true] {
+        operator(&step.replace("data", "lab/c1/data")).success();
+    }
+    operator("backup --out later.backup").success();
+    let mut holders: Vec<_> = holders().lines().map(str::to_owned).collect();
+    holders.sort();
+    assert_eq!(holders, ["./facility.backup", "./plain", "./root.key"]);
+    types("write b1/register value=2").success();
+    operator("evidence export --out later.jsonl").success();
+    types(&format!(
+        "evidence verify later.jsonl {witnesses} --witness now.jsonl"
+    ))
+    .success();
+    facility.terminate().success();
+
+    for line in [
+        "restore --from facility.backup --dir restored",
+        "restore --from plain --dir unencrypted",
+        "restore --from later.backup --from facility.backup --root-key root.key --dir both",
+    ] {
+        assert!(types(line).success().contains("Restored mhs://demo"));
+    }
+    let read = |name| fs::read_to_string(scratch.path().join(name)).unwrap();
+    assert_eq!(read("restored/root.key"), read("root.key"));
+    assert_eq!(read("restored/ca.pem"), read("lab/ca.pem"));
+    assert!(!read("restored/data/authority.json").contains(root_key));
 }

@@ -27,6 +27,7 @@ const RUNBOOK: &str = concat!(
     include_str!("../../../docs/keys.md"),
 );
 const TESTS: &[&str] = &[
+    include_str!("formats.rs"),
     include_str!("runbook.rs"),
     include_str!("runbook/backups.rs"),
     include_str!("runbook/benches.rs"),

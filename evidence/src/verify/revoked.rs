@@ -62,3 +62,56 @@ impl Revocations {
             .remedy("If the file is from before then, verify a new export with it as --witness."))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ed25519_dalek::SigningKey;
+
+    use super::*;
+
+    /// `(generation, revoked_before, through, vouches)`, in the order of the pages.
+    fn first_doubtful(signatures: &[(u64, u64, u64, bool)]) -> Option<u64> {
+        let mut revocations = Revocations::default();
+        for &(generation, revoked_before, through, vouches) in signatures {
+            let signer = Certified {
+                name: Name::literal("c1"),
+                role: String::new(),
+                key: SigningKey::from_bytes(&[1; 32]).verifying_key(),
+                issuance: Issuance {
+                    generation: Timestamp::from_ms(generation),
+                    revoked_before: Timestamp::from_ms(revoked_before),
+                },
+            };
+            revocations.rely_on(&signer, through);
+            if vouches {
+                revocations.vouch(signer.issuance, through);
+            }
+        }
+        revocations.check().err()?.details["seq"].as_u64()
+    }
+
+    #[test]
+    fn a_revoked_key_counts_as_far_as_a_current_one_vouches() {
+        let (archive, today) = ((1, 0, 10, true), (2, 2, 20, true));
+        let seal_of_a_bench_that_is_away = (1, 0, 20, false);
+        assert_eq!(first_doubtful(&[archive]), None);
+        assert_eq!(
+            first_doubtful(&[archive, seal_of_a_bench_that_is_away, today]),
+            None
+        );
+        // Halfway through a rotation, pages come from members with either key.
+        assert_eq!(first_doubtful(&[(2, 0, 10, true), (1, 0, 20, true)]), None);
+
+        for is_a_page in [false, true] {
+            assert_eq!(
+                first_doubtful(&[archive, today, (1, 0, 30, is_a_page)]),
+                Some(21)
+            );
+        }
+        // A current seal tells of the revocation, and vouches for nothing but its own bench.
+        assert_eq!(
+            first_doubtful(&[(2, 2, 20, false), (1, 0, 20, true)]),
+            Some(1)
+        );
+    }
+}

@@ -81,7 +81,7 @@ impl Applicant {
     /// Returns only if this member could not decide.
     async fn apply(self: Arc<Self>, found: Found) -> String {
         if found.generation < self.revoked_before {
-            return tls::REVOKED.to_owned();
+            return format!("not joining it: {}", tls::REVOKED);
         }
         let application = self.application.lock().await;
         let mut client = JoiningClient::new(found.channel);

@@ -8,7 +8,7 @@ use fabric_proto::pb::cluster::PeerRequest;
 use fabric_proto::pb::{Addresses, Nothing};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{Name, Timestamp};
-use fabric_trust::{Authority, Identity, TrustError};
+use fabric_trust::{Authority, Identity, RootKey, TrustError};
 use serde_json::json;
 use tonic::transport::Channel;
 
@@ -220,4 +220,66 @@ async fn a_bench_that_was_away_while_the_time_was_set_back_links_and_renews_its_
         }
     };
     tokio::time::timeout(PATIENCE, renewed).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_revocation_ends_the_old_keys_open_links_and_spares_those_that_were_proved_anew() {
+    let now = Timestamp::now();
+    let (root, authority) = RootKey::create(&Name::literal("lab"), now).unwrap();
+    let old = Facility {
+        authority,
+        ..Facility::new()
+    };
+    let date = now.plus(std::time::Duration::from_millis(1));
+    let key = root.new_issuing_key(date).unwrap();
+    let new = Facility {
+        authority: key.clone().revoking_before(date),
+        ..Facility::new()
+    };
+
+    // c1 will be given the new key. The thief has the old one, and is linked as c2 and as a bench.
+    let own = old.enrol(Role::Control, "c1");
+    let c1 = new.serve(own.clone(), seeds(&[]), None).await;
+    let c2 = old.member("c2", c1.seed()).await;
+    let b1 = old.bench("b1", c1.seed());
+    until_linked(b1.uplink.members(), &["c1", "c2"]).await;
+    until_linked(c1.peers.linked(), &["c2"]).await;
+    let link = c1.link(0).await;
+    let (as_member, as_bench) = (old.enrol(Role::Control, "c2"), old.enrol(Role::Bench, "x1"));
+    let mut peer = MembersClient::new(connect(&c1, Some(&as_member)).await.unwrap());
+    let mut bench = BenchesClient::new(connect(&c1, Some(&as_bench)).await.unwrap());
+    assert!(peer.call(PeerRequest::default()).await.is_ok());
+    assert!(bench.recorded(Nothing {}).await.is_ok());
+
+    for step in [&key, &new.authority] {
+        assert!(own.renew(step, new.clock.read()).unwrap());
+        link.prove(&own, far_deadline()).await.unwrap();
+    }
+    until_linked(b1.uplink.members(), &["c1"]).await;
+    until_linked(c1.peers.linked(), &[]).await;
+    assert!(link.is_ready() && c1.script.links.borrow().len() == 1);
+    assert!(peer.call(PeerRequest::default()).await.is_err());
+    assert!(bench.recorded(Nothing {}).await.is_err());
+    for thief in [as_member, as_bench] {
+        assert_eq!(served(&c1, Some(&thief)).await, [false; 5]);
+    }
+    // A bench that was away is known by its own key.
+    assert!(served(&c1, Some(&old.enrol(Role::Bench, "b1"))).await[0]);
+
+    // A joiner gives its secret to no one under the old key.
+    let mut token = c1.token(Role::Control, "c3");
+    token.seeds = vec![c2.address.clone()];
+    let (log, dir) = (Log::capture(), tempfile::tempdir().unwrap());
+    let (discovery, cancel) = (seeds(&[]), tokio_util::sync::CancellationToken::new());
+    c2.script
+        .secrets
+        .send_modify(|all| *all = [(token.secret_digest(), None)].into());
+    let refused = |line: &str| {
+        line.contains("not joining") && line.contains(&c2.address) && line.contains(tls::REVOKED)
+    };
+    tokio::select! {
+        _ = join(dir.path(), &token, &discovery, &cancel) => panic!("it joined the thief"),
+        _ = until(log, |log| log.lines().any(refused)) => {}
+    }
+    assert!(c2.script.secrets.borrow().values().all(Option::is_none));
 }
