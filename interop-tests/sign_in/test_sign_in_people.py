@@ -145,7 +145,7 @@ def test_a_code_serves_only_its_own_verifier(lab, provider):
     begun = caller.step("authorize", fresh=False, **back)
     code = provider.browse(begun["url"], provider.new_account("lab"))
     for verifier, reason in [("short", "request_malformed"), ("x" * 43, "provider_refused")]:
-        redeem = lambda it=verifier: caller.step("redeem", code=code, verifier=it, **back)  # noqa: E731
+        redeem = lambda it=verifier: caller.step("redeem", code=code, verifier=it, **back)
         assert refusal(redeem).reason == reason
 
 
