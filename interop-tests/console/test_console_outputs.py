@@ -1,7 +1,7 @@
 """What is on, what a person's own command leaves on, and switching off."""
 
 from console_lab import device_id, eventually
-from console_pages import apply, button, card, form, go, tile
+from console_pages import apply, button, card, field, form, go, tile
 from playwright.sync_api import expect
 
 GROUP = "console_duty"
