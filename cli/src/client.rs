@@ -101,6 +101,8 @@ pub enum Command {
     Commands(commands::Commands),
     /// Save a run's data as a table, or list the runs
     Data(data::Data),
+    /// Sign off a run, or show its signatures
+    Sign(access::Sign),
     /// Search or export the facility's record, or verify an export offline
     #[command(subcommand)]
     Evidence(evidence::Evidence),
@@ -110,6 +112,8 @@ pub enum Command {
     Session(session::Manage),
     /// Issue, list and revoke tokens
     Tokens(Verbs<access::Tokens>),
+    /// Add an operator who counts as another person; needs the root key
+    People(Verbs<access::People>),
     /// Say who may do what, and see which rule decides a call
     Grants(Verbs<access::Grants>),
     /// See what awaits an operator, and approve or deny it
@@ -197,7 +201,9 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Notify(it) => verbs!(it),
         Command::Tokens(it) => verbs!(it),
         Command::Grants(it) => verbs!(it),
-        Command::Approvals(it) => verbs!(it),
+        Command::People(it) => verbs!(it),
+        Command::Sign(it) => (it.connection.json, it.run().await),
+        Command::Approvals(it) => (it.connection.json, it.verb.run(&it.connection).await),
         Command::Leases(it) => verbs!(it),
         Command::Limits(it) => verbs!(it),
         Command::Overrides(it) => verbs!(it),

@@ -29,6 +29,7 @@ mod misspelt;
 mod notices;
 mod notifier;
 mod pages;
+mod people;
 mod plans;
 mod quotas;
 mod receivers;
@@ -81,6 +82,7 @@ pub use self::gauges::MemberGauges;
 use self::history::{Histories, Keeper};
 use self::notices::Notices;
 use self::notifier::keep_notifying;
+use self::people::People;
 use self::plans::{PlanLeader, Preflights};
 use self::quotas::Quotas;
 use self::receivers::Receivers;
@@ -139,7 +141,6 @@ impl Member {
         let notices = &Arc::new(Notices::resume(cluster, file_store));
         let checks = FileChecks::new(&cluster.record, file_store, identity.ca_pem());
         let transfers = &Transfers::new(cluster, file_store, &checks);
-        let admissions = &Admissions::new(cluster, keys);
         let rotations = &Rotations::new(cluster, benches, keys);
         let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, file_store));
         let collector = &Collector::new(cluster, benches, notices);
@@ -159,6 +160,8 @@ impl Member {
             benches: Arc::new(benches.clone()),
             notices: notices.clone(),
         };
+        let approvals = &Approvals::new(runtime);
+        let admissions = &Admissions::new(cluster, keys, approvals);
         let orders = &Orders::new(runtime);
         let leases = &Leases::new(runtime);
         let withdrawals = &Withdrawals::new(cluster, benches, leases);
@@ -172,12 +175,12 @@ impl Member {
         ));
 
         let searches = Searches::new(cluster, collector, notices, search);
-        let rights = Rights::new(cluster, orders, withdrawals);
+        let rights = Rights::new(cluster, orders, withdrawals, approvals);
         let sign_ins = provider.map(|it| SignIns::start(it, cluster, runtime, &rights, &tasks));
         let handlers = Handlers {
             admissions: admissions.clone(),
-            approvals: Approvals::new(runtime),
-            configuration: Configuration::new(cluster),
+            approvals: approvals.clone(),
+            configuration: Configuration::new(cluster, approvals),
             custody: Custody::new(cluster, orders),
             // A decision makes a receipt at the bench, which the router sees to the record.
             decisions: Decisions::new(&Runtime {
@@ -190,6 +193,7 @@ impl Member {
             exports: Exports::new(cluster, benches, collector, &identity),
             histories: histories.clone(),
             leases: leases.clone(),
+            people: People::new(cluster, identity.ca()),
             plans: Plans::new(runtime),
             preflight: Preflights::new(cluster, benches),
             quotas: Quotas::new(cluster),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fabric_access::Grant;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Change, Proposal, PublicKey, Restoration, Token};
-use fabric_evidence::key_id;
+use fabric_evidence::{RESTORED, key_id};
 use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Verb;
@@ -27,8 +27,6 @@ use crate::founding::{begin_log, empty_store};
 use crate::raft::{StampedProposal, encode_proposal};
 use crate::store::backup::{self, Ca, Contents, Summary};
 use crate::store::{Store, recovery, spare};
-
-const RESTORED: &str = "x-cap.labfabric.restored.v1";
 
 pub struct Restored {
     pub contents: Contents,

@@ -5,6 +5,7 @@ mod checkpoint;
 pub mod ledger;
 pub mod packed;
 mod seal;
+pub mod signature;
 pub mod signer;
 mod verify;
 
@@ -18,6 +19,9 @@ pub use self::bundle::*;
 pub use self::checkpoint::*;
 pub use self::seal::*;
 pub use self::verify::*;
+
+/// The class of the receipt that begins a new generation, from a backup.
+pub const RESTORED: &str = "x-cap.labfabric.restored.v1";
 
 /// The document that a chain starts from. Its digest names the chain.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

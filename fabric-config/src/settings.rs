@@ -1,5 +1,6 @@
 //! What holds for a whole facility. The cluster keeps it, so no two members can disagree.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -19,6 +20,21 @@ pub struct Settings {
     pub retention_days: Retention,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_stamps: Option<TimeStamps>,
+    /// Each approval, and each signature of a run, needs a new sign-in at the provider.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fresh_sign_in: bool,
+    /// For each operator who holds a token of their own, such as `operator:local`, their account
+    /// at the provider. Without it, that operator may be anybody who signs in.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub operator_accounts: BTreeMap<String, Account>,
+}
+
+/// A person at the provider of sign-ins.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Account {
+    pub issuer: String,
+    pub subject: String,
 }
 
 /// The RFC 3161 authority that time-stamps the record.

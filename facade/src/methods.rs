@@ -24,11 +24,13 @@ mod outcomes;
 mod plans;
 mod safety;
 mod sessions;
+mod signatures;
 
 use fabric_access::quota::Override;
 use fabric_config::settings::Settings;
 use fabric_config::topology::Topology;
 use fabric_evidence::Bundle;
+use fabric_evidence::signature::CheckedSignature;
 use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::history::History;
 use fabric_schemas::reading::{Reading, Snapshot};
@@ -53,6 +55,7 @@ pub use self::outcomes::*;
 pub use self::plans::*;
 pub use self::safety::*;
 pub use self::sessions::*;
+pub use self::signatures::*;
 
 /// A method, as the type of its params.
 pub trait Method: Serialize + DeserializeOwned + JsonSchema + Send + 'static {
@@ -245,6 +248,8 @@ methods! {
         "x-fabric.evidence.checkpoint" evidence::TakeCheckpoint      => TakenCheckpoint,   Anyone   Query  Optional Harmless;
         "x-fabric.data.get"            data::GetData                 => DataPage,          Anyone   Query  Optional Harmless;
         "x-fabric.data.list"           data::ListRuns                => RunList,           Anyone   Query  Optional Harmless;
+        "x-fabric.signatures.list"     signatures::ListSignatures    => SignatureList,     Anyone   Query  Optional Harmless;
+        "x-fabric.signatures.add"      signatures::SignRun           => CheckedSignature,  Anyone   Effect Optional Never;
         "x-fabric.history.close"       history::CloseHistory         => ClosedHistory,     Operator Effect Optional Harmless;
         "x-fabric.history.verify"      history::VerifyHistory        => VerifiedHistory,   Operator Query  Optional Harmless;
         "x-fabric.join_tokens.create"  cluster::CreateJoinToken      => CreatedJoinToken,  Operator Effect Optional Never;
@@ -260,6 +265,7 @@ methods! {
         "x-fabric.tokens.create"       access::CreateToken           => CreatedToken,      Operator Effect Optional Never;
         "x-fabric.tokens.list"         access::ListTokens            => TokenList,         Operator Query  Optional Harmless;
         "x-fabric.tokens.revoke"       access::RevokeToken           => RevokedToken,      Operator Effect Optional Never;
+        "x-fabric.people.add"          access::AddPerson             => AddedPerson,       Anyone   Effect Optional Never;
         "x-fabric.grants.add"          access::AddGrant              => AddedGrant,        Operator Effect Optional Never;
         "x-fabric.grants.remove"       access::RemoveGrant           => RemovedGrant,      Operator Effect Optional Never;
         "x-fabric.grants.list"         access::ListGrants            => GrantList,         Anyone   Query  Optional Harmless;

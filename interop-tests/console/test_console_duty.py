@@ -126,10 +126,7 @@ def test_looking_at_r3_hardware_takes_no_responsibility_and_leaving_starves_its_
         field(form(page, "Settings"), "enabled").select_option(label="true")
         button(page, "Ask for approval").click()
         (asked,) = eventually(lambda: own.operator.call("x-fabric.approvals.list")["approvals"])
-        second = {"id": "operator:second", "kind": "operator"}
-        second = Caller(
-            own.url, own.operator.call("x-fabric.tokens.create", principal=second)["token"]
-        )
+        second = Caller(own.url, (tmp_path / "lab/second-operator.token").read_text().strip())
         second.call("x-fabric.approvals.decide", approval_id=asked["approval_id"], approve=True)
         expect(form(page, "Settings")).to_contain_text("Completed enabled true")
         assert len(supervisions()) == 1

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use fabric_facade::client::{Client, DataPages};
-use fabric_facade::methods::{GetData, ListRuns, ListedRun, RunTally};
+use fabric_facade::methods::{GetData, ListRuns, ListSignatures, ListedRun, RunTally};
 use fabric_schemas::data::{Column, ColumnRole};
 use fabric_schemas::{Code, CommandId, MhsError, Timestamp, json};
 use serde::Serialize;
@@ -204,6 +204,28 @@ async fn begin(client: &Client, query: GetData) -> Result<DataPages<'_>, Failure
     Err(error.remedy("`labfabric data` lists the runs.").into())
 }
 
+/// What a report says of its run's signatures, in sentences.
+async fn signing(client: &Client, query: &GetData) -> Vec<String> {
+    let run = ListSignatures {
+        plan_id: query.plan_id,
+        labels: query.labels.clone(),
+    };
+    let held = match client.send(run).await {
+        Ok(held) => held,
+        Err(error) => return vec![format!("They are NOT known: {}", error.message)],
+    };
+    let signed = held.signatures.iter();
+    let mut sentences = Vec::from_iter(signed.map(|it| format!("Signed: {it}")));
+    if sentences.is_empty() {
+        sentences.push("Nobody has signed this run".to_owned());
+    }
+    sentences.extend(held.covers.map(|it| {
+        let receipts = count(it.receipts, "receipt");
+        format!("The run has {receipts}, with the digest {}", it.digest)
+    }));
+    sentences
+}
+
 async fn save(
     client: &Client,
     query: GetData,
@@ -214,6 +236,10 @@ async fn save(
     let title = match query.plan_id {
         Some(id) => format!("plan {id}"),
         None => query.labels.to_string(),
+    };
+    let signing = match format {
+        Format::Html => signing(client, &query).await,
+        Format::Csv | Format::Parquet => Vec::new(),
     };
     let mut pages = begin(client, query).await?;
     let mut file = TableFile::create(path, format, &pages.columns, pages.total_rows)?;
@@ -231,7 +257,7 @@ async fn save(
             .remedy(remedy)
             .into());
     }
-    file.finish(&title, &pages.gaps, &pages.notes)?;
+    file.finish(&title, &pages.gaps, &pages.notes, &signing)?;
     if replaced {
         output::note(format!("note: an older {} was replaced.", path.display()));
     }

@@ -9,6 +9,7 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use fabric_evidence::ledger::{LedgerCheck, LedgerSummary};
+use fabric_evidence::signature::{CheckedSignature, SignatureAudit};
 use fabric_evidence::{Bundle, End, Verified, Verifier, Witness};
 use fabric_evidence::{archive_span, read_pages};
 use fabric_schemas::{Code, MhsError, json};
@@ -131,7 +132,9 @@ impl Verify {
         };
         let mut audit = self.ledger.as_deref().map(read_ledger).transpose()?;
         let mut closed = ClosedFiles::default();
+        let mut signatures = SignatureAudit::default();
         let mut note = |page: &Bundle| {
+            signatures.find_signatures(page);
             audit.iter_mut().for_each(|audit| audit.page(page));
             closed.note(page);
         };
@@ -165,6 +168,12 @@ impl Verify {
             .transpose();
         let outcome = outcome.and_then(|verified| history.clone().map(|_| verified));
         let history = history.ok().flatten();
+        let signatures = match &outcome {
+            Ok((verified, _)) => self.check_signatures(signatures, verified),
+            Err(_) => Ok(Vec::new()),
+        };
+        let outcome = outcome.and_then(|verified| signatures.clone().map(|_| verified));
+        let signatures = signatures.unwrap_or_default();
         let is_partial = outcome.as_ref().is_ok_and(|(verified, _)| verified.partial);
         match (outcome, self.json) {
             (Ok((verified, agreed)), true) => {
@@ -176,10 +185,14 @@ impl Verify {
                 if let Some((files, absent)) = history {
                     result["history"] = json!({"files": files, "absent": absent});
                 }
+                result["signatures"] = json::to_value(&signatures);
                 output::json(&result);
             }
             (Ok((verified, agreed)), false) => {
                 show(&verified, agreed);
+                for it in &signatures {
+                    output::line(format!("The run {} is signed: {it}.", it.signed.labels));
+                }
                 if let Some((files, absent)) = history {
                     let files = count(files, "file");
                     output::line(format!(
@@ -198,6 +211,33 @@ impl Verify {
             }
         }
         Ok(self.partial.exit(is_partial))
+    }
+
+    /// Reads the pages again if a run in them is signed, to compare it with what was signed.
+    fn check_signatures(
+        &self,
+        mut audit: SignatureAudit,
+        verified: &Verified,
+    ) -> Result<Vec<CheckedSignature>, MhsError> {
+        let gone = || {
+            MhsError::new(
+                Code::InvalidParams,
+                "a file could not be read a second time",
+            )
+        };
+        if !self.file.is_file() {
+            // A pipe cannot be read again, so none of the receipts is at hand.
+            return audit.finish(u64::MAX);
+        }
+        if audit.has_signatures() {
+            let archived = self.archived_files().map_err(|_| gone())?;
+            for path in archived.iter().chain([&self.file]) {
+                for page in read_pages(BufReader::new(open(path).map_err(|_| gone())?)) {
+                    audit.compare(&page?);
+                }
+            }
+        }
+        audit.finish(verified.start.seq + 1)
     }
 
     /// Those that end before the export starts, oldest first.

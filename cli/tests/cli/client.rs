@@ -12,6 +12,7 @@ mod mishaps;
 mod offline;
 mod outputs;
 mod partial;
+mod people;
 mod plans;
 mod profiles;
 mod ramps;

@@ -71,6 +71,10 @@ fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
             .contains(id)
     );
 
+    let tokens = parse(types("tokens list --json --token-file lab/operator.token").success());
+    let mut holders = tokens["tokens"].as_array().unwrap().iter();
+    assert!(holders.all(|it| it["holder"]["name"] == "operator:local"));
+
     types("write b1/register value=1").success();
     types("evidence export --out now.jsonl --token-file lab/viewer.token").success();
     types(&format!(

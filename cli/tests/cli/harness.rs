@@ -273,7 +273,7 @@ impl Lab {
         self.process(name)["url"].as_str().unwrap()
     }
 
-    /// `role` is `operator`, `agent` or `viewer`.
+    /// `role` is `operator`, `second-operator`, `agent` or `viewer`.
     pub fn token_file(&self, role: &str) -> &str {
         self.layout["token_files"][role].as_str().unwrap()
     }

@@ -16,6 +16,7 @@ mod leases;
 mod limits;
 mod maintenance;
 mod migrated;
+mod people;
 mod plans;
 mod record;
 mod restoration;
@@ -58,6 +59,7 @@ pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, Re
 pub use self::leases::{Lease, Leases, OrderChange};
 use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_REQUESTS};
 pub use self::maintenance::Maintenance;
+pub use self::people::signature;
 pub use self::plans::{
     Attempt, Choice, Consent, Phase, Plans, Verdict, approvers_needed, final_receipt_id,
     find_binding, is_still_running, not_awaited, step_list, stopped, unknown_plan,

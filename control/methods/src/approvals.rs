@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
+use fabric_access::permit::{IssuedPermit, Permit, PermitRequest, PermitSubject};
 use fabric_access::quota::Limit;
+use fabric_control_core::acts::facility_mode;
 use fabric_control_core::state::{
     APPROVAL_REQUESTED, Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
+    signature,
 };
+use fabric_evidence::signature::Meaning;
 use fabric_facade::methods::{
     ApprovalList, ApprovalState, ApprovalView, Approver, DecideApproval, DecidedApproval,
     ListApprovals,
@@ -16,14 +19,17 @@ use fabric_facade::methods::{
 use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::StopEpoch;
-use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt};
+use fabric_schemas::manifest::RiskClass;
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt, input_digest};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::recorder::Recorder;
 use crate::runtime::{BenchLinks, NoticeLog, Replica, Runtime};
 
 const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
+/// What is asked for when an operator's own act needs a second person.
+const CHANGE_OF_CONTROLS: &str = "x-cap.labfabric.change_of_controls.v1";
 
 /// How often a call starts over, because another has collected or withdrawn its approval.
 const MAX_ROUNDS: usize = 4;
@@ -94,6 +100,7 @@ fn consent_by_rule(
     }
 }
 
+#[derive(Clone)]
 pub struct Approvals {
     cluster: Arc<dyn Replica>,
     recorder: Recorder,
@@ -145,6 +152,48 @@ impl Approvals {
         }
         let message = "other calls keep collecting the approvals for this same request";
         Err(MhsError::new(Code::Overloaded, message))
+    }
+
+    /// For an act with which one operator could get around the rules that need two. It fails with
+    /// the id of an approval until another person has given that, and then succeeds once.
+    pub async fn require_second_person(
+        &self,
+        caller: &Caller,
+        act: &str,
+        particulars: Value,
+    ) -> Result<(), MhsError> {
+        let (class, by) = (
+            CapabilityId::literal(CHANGE_OF_CONTROLS),
+            &caller.principal.id,
+        );
+        // With the holder in it, the approver cannot collect it by issuing a token in the caller's name.
+        let input = json!({"change": particulars, "by": caller.holder.to_string()});
+        let permit_request = PermitRequest {
+            subject: PermitSubject {
+                principal: by.clone(),
+                session_id: None,
+                device_id: self.cluster.endpoint_id().control_device(),
+                input_digest: input_digest(&class, None, &input),
+                capability_id: class,
+                resource: None,
+                stop_epoch: 0,
+            },
+            input,
+            summary: format!("{by} asks to {act}."),
+            hazards: Vec::new(),
+            mode: facility_mode(&self.cluster.state()),
+            risk_class: RiskClass::default(),
+            approvers: 1,
+            grant: None,
+            requester: Some(caller.holder.clone()),
+        };
+        let asking = self.request_permit(caller, permit_request, Duration::ZERO);
+        asking.await.map(drop).map_err(|error| match error.code {
+            Code::ApprovalRequired => error.remedy(
+                "This takes two people. Repeat it within 5 minutes of the other's approval.",
+            ),
+            _ => error,
+        })
     }
 
     /// A request's receipts belong to the session that asked.
@@ -234,6 +283,21 @@ impl Approvals {
         Ok(Some(IssuedPermit { permit, evidence }))
     }
 
+    /// While the provider is down nobody can sign in. Two people with tokens must then be able to
+    /// lift the need for it, so a change of controls takes a token's word.
+    fn sign_in_to_spend(
+        &self,
+        caller: &Caller,
+        approval: &Approval,
+    ) -> Result<Option<Timestamp>, MhsError> {
+        let is_exempt = caller.principal.person.is_none()
+            && approval.permit_request.subject.capability_id == CHANGE_OF_CONTROLS;
+        match is_exempt {
+            true => Ok(None),
+            false => self.cluster.state().sign_in_to_spend(caller),
+        }
+    }
+
     /// Only the bench knows of a stop whose receipt is not yet in the record.
     async fn was_stopped(&self, permit_request: &PermitRequest) -> bool {
         let subject = &permit_request.subject;
@@ -267,7 +331,11 @@ impl Handler<ListApprovals> for Approvals {
             .filter(|it| it.is_pending());
         let shown =
             pending.filter(|it| by.is_operator() || it.permit_request.subject.principal == by.id);
-        let approvals = shown.map(|it| view(it)).collect();
+        let approvals = shown.map(|it| {
+            let allowed = state.check_approver(it, &by.id, Some(&request.caller.holder));
+            view(it, allowed.err().map(|refusal| refusal.message.clone()))
+        });
+        let approvals = approvals.collect();
         Ok(ApprovalList { approvals })
     }
 }
@@ -295,24 +363,26 @@ impl Handler<DecideApproval> for Approvals {
                 .reason("approval_unknown")
                 .remedy("After the reset, whoever still wants it must ask again."));
         }
-        let input = json!({
+        let mut input = json!({
             "approval_id": id,
             "approve": approve,
             "reason": reason,
             "scope": asked.permit_request.subject,
             "summary": asked.permit_request.summary,
         });
+        if approve {
+            input["signature"] = json!(signature(request.caller, Meaning::Approval, now));
+        }
         let receipt = self.recorder.receipt(by, DECIDED, input);
         let change = if approve {
-            let (by, receipt_id) = (by.id.clone(), receipt.receipt_id);
-            ApprovalChange::Approve(
-                id.clone(),
-                Signoff {
-                    by,
-                    at: now,
-                    receipt_id,
-                },
-            )
+            let signoff = Signoff {
+                by: by.id.clone(),
+                at: now,
+                receipt_id: receipt.receipt_id,
+                holder: Some(request.caller.holder.clone()),
+                signed_in_at: self.sign_in_to_spend(request.caller, &asked)?,
+            };
+            ApprovalChange::Approve(id.clone(), signoff)
         } else {
             ApprovalChange::Deny(
                 id.clone(),
@@ -339,7 +409,7 @@ impl Handler<DecideApproval> for Approvals {
     }
 }
 
-fn view(approval: &Approval) -> ApprovalView {
+fn view(approval: &Approval, refusal: Option<String>) -> ApprovalView {
     let approver = |it: &Signoff| Approver {
         by: it.by.clone(),
         at: it.at,
@@ -351,5 +421,6 @@ fn view(approval: &Approval) -> ApprovalView {
         requested_at: approval.requested_at,
         expires_at: approval.expires_at,
         approved_by: approval.approved_by.iter().map(approver).collect(),
+        refusal,
     }
 }

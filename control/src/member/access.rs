@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fabric_access::{Caller, Grant, GrantEffect};
 use fabric_control_core::state::{AccessChange, Change, Token};
+use fabric_control_methods::approvals::Approvals;
 use fabric_control_methods::lifetime::lifetime;
 use fabric_control_methods::orders::Orders;
 use fabric_facade::methods::{
@@ -93,11 +94,18 @@ pub struct Rights {
     recorder: Recorder,
     orders: Orders,
     withdrawals: Withdrawals,
+    approvals: Approvals,
 }
 
 impl Rights {
-    pub fn new(cluster: &Arc<Cluster>, orders: &Orders, withdrawals: &Withdrawals) -> Self {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        orders: &Orders,
+        withdrawals: &Withdrawals,
+        approvals: &Approvals,
+    ) -> Self {
         Self {
+            approvals: approvals.clone(),
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
             orders: orders.clone(),
@@ -141,6 +149,7 @@ impl Handler<CreateToken> for Rights {
             expires_at: ttl.map(|ttl| now.plus(ttl)),
             revoked_at: None,
             sign_in: None,
+            holder: Some(request.caller.holder.clone()),
         };
         let change = AccessChange::CreateToken(token_hash(&secret), token.clone());
         let input = json!({"token": token, "reason": reason});
@@ -175,6 +184,7 @@ impl Handler<ListTokens> for Rights {
             groups: (token.sign_in.as_ref())
                 .map(|it| Vec::from_iter(it.confirmation.groups.clone())),
             signed_out: token.sign_in.as_ref().is_some_and(|it| it.signed_out),
+            holder: token.holder(),
         };
         let tokens = tokens.into_iter().map(view).collect();
         Ok(TokenList { tokens })
@@ -292,6 +302,12 @@ impl Handler<RemoveGrant> for Rights {
         let RemoveGrant { id, reason } = params;
         check_pattern(&id).map_err(|why| invalid_param("id", &why))?;
         let grant = self.cluster.state().access.grant(&id)?.clone();
+        if grant.approvers() > 1 {
+            let act = format!("remove the grant `{id}`, which asks for dual control");
+            (self.approvals)
+                .require_second_person(request.caller, &act, json!({"remove_grant": grant}))
+                .await?;
+        }
         let input = json!({"grant": grant, "reason": reason});
         self.recorder
             .record(

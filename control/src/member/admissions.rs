@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Admission, Change, Invitation, Maintenance, Proposal, PublicKey};
+use fabric_control_methods::approvals::Approvals;
 use fabric_control_methods::lifetime::lifetime;
 use fabric_evidence::key_id;
 use fabric_facade::methods::{CreateJoinToken, CreatedJoinToken};
@@ -32,14 +33,16 @@ pub struct Admissions {
     cluster: Arc<Cluster>,
     recorder: Recorder,
     keys: Arc<Keys>,
+    approvals: Approvals,
 }
 
 impl Admissions {
-    pub fn new(cluster: &Arc<Cluster>, keys: &Arc<Keys>) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, keys: &Arc<Keys>, approvals: &Approvals) -> Self {
         Self {
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
             keys: keys.clone(),
+            approvals: approvals.clone(),
         }
     }
 
@@ -129,6 +132,13 @@ impl Handler<CreateJoinToken> for Admissions {
         self.check_absent(role, &name)?;
         // A member that has just started has yet to learn the leader's time.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        // A member says who is calling, so whoever runs one can claim to be any two people.
+        if role == Role::Control && self.cluster.state().access.has_dual_control() {
+            let act = format!("invite the control member {name}, which will say who is calling");
+            (self.approvals)
+                .require_second_person(request.caller, &act, json!({"invite_member": name}))
+                .await?;
+        }
         let (now, seeds) = (self.cluster.now(), self.cluster.peers.addresses());
         let expires_at = now.plus(ttl);
         let token = JoinToken::new(&self.keys.authority(), role, name.clone(), now, seeds);

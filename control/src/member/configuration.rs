@@ -7,17 +7,18 @@ use std::time::Duration;
 use fabric_config::settings::Settings;
 use fabric_conformance_report::Report;
 use fabric_control_core::state::{Change, Maintenance};
+use fabric_control_methods::approvals::Approvals;
 use fabric_facade::methods::{
     GetSettings, PinExtension, PinnedExtension, RecordConformance, RecordedReport, SetSettings,
     SetTime, TimeSet, UnpinExtension, UnpinnedExtension,
 };
-use fabric_facade::{AdminRequest, Handler, features, refuse_tokens};
+use fabric_facade::{AdminRequest, Handler, features, invalid_param, refuse_tokens};
 use fabric_schemas::secrets::holds_token;
 use fabric_schemas::{Code, MhsError, json};
 
 use super::recorder::Recorder;
 use super::stamps;
-use crate::cluster::Cluster;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 
 const SETTINGS_SET: &str = "x-cap.labfabric.settings_set.v1";
 const TIME_SET: &str = "x-cap.labfabric.time_set.v1";
@@ -28,14 +29,19 @@ const RECORDED: &str = "x-cap.labfabric.conformance_recorded.v1";
 /// How far the time that an operator names may be from the members' clocks.
 const MAX_TIME_ERROR: Duration = Duration::from_secs(60);
 
+/// The second person must be able to read them all.
+const MAX_ACCOUNTS_BYTES: usize = 16 * 1024;
+
 pub struct Configuration {
     cluster: Arc<Cluster>,
     recorder: Recorder,
+    approvals: Approvals,
 }
 
 impl Configuration {
-    pub fn new(cluster: &Arc<Cluster>) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, approvals: &Approvals) -> Self {
         Self {
+            approvals: approvals.clone(),
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
         }
@@ -48,6 +54,20 @@ impl Handler<GetSettings> for Configuration {
     }
 }
 
+/// What the new settings take on trust about people, in words. None if one operator may set them.
+fn loosened(held: &Settings, new: &Settings) -> Option<String> {
+    let accounts = new.operator_accounts.iter();
+    let added = accounts.filter(|(name, it)| held.operator_accounts.get(*name) != Some(it));
+    let mut acts = Vec::from_iter(added.map(|(name, account)| {
+        let (subject, issuer) = (&account.subject, &account.issuer);
+        format!("count {name:?} as {subject:?} at {issuer:?}, and as nobody else there")
+    }));
+    if held.fresh_sign_in && !new.fresh_sign_in {
+        acts.push("take approvals and signatures with no fresh sign-in".to_owned());
+    }
+    (!acts.is_empty()).then(|| acts.join(", and to "))
+}
+
 impl Handler<SetSettings> for Configuration {
     async fn handle(
         &self,
@@ -56,6 +76,18 @@ impl Handler<SetSettings> for Configuration {
     ) -> Result<Settings, MhsError> {
         if let Some(time_stamps) = &settings.time_stamps {
             stamps::Authority::of(time_stamps)?;
+        }
+        if json::canonical(&settings.operator_accounts).len() > MAX_ACCOUNTS_BYTES {
+            let cause = format!("they may take {MAX_ACCOUNTS_BYTES} bytes");
+            return Err(invalid_param("operator_accounts", &cause));
+        }
+        refuse_tokens(request.params)?;
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let loosened = loosened(&self.cluster.state().facility()?.settings, &settings);
+        if let Some(act) = loosened {
+            (self.approvals)
+                .require_second_person(request.caller, &act, json::to_value(&settings))
+                .await?;
         }
         let receipt = self
             .recorder

@@ -44,6 +44,7 @@ use super::departures::Departures;
 use super::export::Exports;
 use super::history::Histories;
 use super::notices::Notices;
+use super::people::People;
 use super::plans::Preflights;
 use super::quotas::Quotas;
 use super::receivers::Receivers;
@@ -99,6 +100,7 @@ handlers! {
     exports: Exports,
     histories: Histories,
     leases: Leases,
+    people: People,
     plans: Plans,
     preflight: Preflights,
     quotas: Quotas,

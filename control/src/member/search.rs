@@ -3,6 +3,7 @@
 mod draft;
 mod readings;
 mod runs;
+mod signatures;
 mod tables;
 
 use std::collections::BTreeSet;

@@ -40,8 +40,14 @@ impl DataReport {
             .extend(rows.map(|row| row.iter().map(cell).collect()));
     }
 
-    /// `remarks` say what may be missing.
-    pub fn write(self, mut file: impl Write, run: &str, remarks: &[String]) -> io::Result<()> {
+    /// `remarks` say what may be missing, and `signing` who has signed the run, in sentences.
+    pub fn write(
+        self,
+        mut file: impl Write,
+        run: &str,
+        remarks: &[String],
+        signing: &[String],
+    ) -> io::Result<()> {
         let is_ids = |column: &Column| column.role == ColumnRole::Receipts;
         let page = html! {
             (opening(&format!("Data of {}", text(run))))
@@ -49,6 +55,8 @@ impl DataReport {
                 h2 { "What may be missing" }
                 ul { @for remark in remarks { li { (text(remark)) "." } } }
             }
+            h2 { "Signatures" }
+            ul { @for it in signing { li { (text(it)) "." } } }
             (self.plot.render())
             h2 { "Points" }
             p.aside {

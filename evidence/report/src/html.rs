@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 
 use fabric_evidence::Verified;
+use fabric_evidence::signature::PersonalSignature;
 use fabric_schemas::display::{count, word};
 use fabric_schemas::{NOT_CERTIFIED, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -200,6 +201,7 @@ fn row(row: &Row) -> Markup {
                 div { (row.principal()) }
                 @for (key, value) in origin.labels.iter() { div.label { (key) "=" bdi { (text(value)) } } }
                 (note("approved by", row.approvers()))
+                @if let Some(it) = PersonalSignature::of(receipt) { div { strong { "Signed: " (text(&it.to_string())) } } }
                 (note("", row.intervention()))
             }
             td {

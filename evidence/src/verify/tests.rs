@@ -1,6 +1,7 @@
 mod ends;
 mod proofs;
 mod record;
+mod signatures;
 
 use serde_json::json;
 use serde_json::value::RawValue;

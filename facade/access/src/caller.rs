@@ -11,7 +11,7 @@ use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, MhsError, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, GrantEffect, Grants, Scope};
+use super::{Grant, GrantEffect, Grants, Holder, Scope};
 use crate::quota::{Override, Quota};
 
 /// Stands for the capabilities of a device that binds none or is not known. Only `*` matches it.
@@ -64,6 +64,8 @@ pub enum Standing {
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub principal: Principal,
+    /// The person whom its token counts as.
+    pub holder: Holder,
     pub quota: Quota,
     /// The overrides that name the principal and have not expired.
     pub overrides: Vec<Override>,
@@ -83,6 +85,7 @@ impl Caller {
     pub fn new(principal: Principal, grants: impl Into<Grants>, devices: Arc<Devices>) -> Self {
         Self {
             grants: grants.into(),
+            holder: Holder::of(&principal),
             principal,
             quota: Quota::default(),
             overrides: Vec::new(),
@@ -111,12 +114,18 @@ impl Caller {
         &self.credential
     }
 
+    /// The person who may not approve what this caller asks for. Software is nobody: an approval of
+    /// its request is a person's check on it, which whoever runs it may give.
+    pub fn requester(&self) -> Option<Holder> {
+        self.principal.is_person().then(|| self.holder.clone())
+    }
+
     /// The grants that name its principal, its person or one of its groups.
     pub fn grants(&self) -> Vec<&Grant> {
         let names_it = |grant: &&Grant| {
             let is_alias = |pattern| self.aliases().any(|alias| glob(pattern, alias));
             glob(&grant.principal, &self.principal.id)
-                || glob(&grant.principal, self.holder())
+                || glob(&grant.principal, self.grantee())
                 || grant.alias().is_some_and(is_alias)
         };
         self.grants.iter().filter(names_it).collect()
@@ -227,7 +236,7 @@ impl Caller {
     /// An agent has the rights of the person that it acts for. A grant that names the agent itself
     /// can narrow them, and never widens them.
     fn strictest(&self, op: Verb, device: &DeviceId, class: Option<&str>) -> Option<&Grant> {
-        let held = (self.grants).strictest(self.holder(), self.aliases(), op, device, class)?;
+        let held = (self.grants).strictest(self.grantee(), self.aliases(), op, device, class)?;
         let as_agent = (self.principal.acts_for())
             .and_then(|_| (self.grants).strictest(&self.principal.id, None, op, device, class));
         let both = as_agent.into_iter().chain([held]);
@@ -235,7 +244,7 @@ impl Caller {
     }
 
     /// The id under which it holds rights.
-    fn holder(&self) -> &str {
+    fn grantee(&self) -> &str {
         (self.principal.acts_for()).map_or(&self.principal.id, |person| &person.id)
     }
 

@@ -3,6 +3,7 @@
 mod caller;
 mod grant;
 mod grants;
+mod holder;
 mod patterns;
 pub mod permit;
 pub mod quota;
@@ -16,3 +17,4 @@ pub mod unanswered;
 pub use self::caller::{Caller, Credential, Standing};
 pub use self::grant::{Grant, GrantEffect, Scope, group_name};
 pub use self::grants::Grants;
+pub use self::holder::Holder;

@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Caller;
+use crate::{Caller, Holder};
 
 /// The longest life of a permit (SAFE-033).
 pub const MAX_PERMIT_TTL_S: u64 = 300;
@@ -43,11 +43,14 @@ pub struct PermitRequest {
     pub hazards: Vec<String>,
     pub mode: Mode,
     pub risk_class: RiskClass,
-    /// How many different operators must approve. With none, a grant is enough.
+    /// How many different people must approve. With none, a grant is enough.
     pub approvers: u8,
     /// The id of the grant that lets the principal ask.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grant: Option<String>,
+    /// The person who asks. Absent for an agent or a service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requester: Option<Holder>,
 }
 
 impl PermitRequest {
@@ -84,6 +87,7 @@ impl PermitRequest {
             risk_class: binding.semantics.risk_class.unwrap_or_default(),
             approvers,
             grant: grant.map(|rule| rule.id.clone()),
+            requester: caller.requester(),
         }
     }
 }

@@ -14,6 +14,7 @@ const FAREWELL_KEY = "labfabric.farewell";
  * @property {string} name
  * @property {boolean} isVouchedFor Whether the identity provider signed this person in.
  * @property {boolean} isOperator
+ * @property {boolean} isPerson
  * @property {string} facility
  * @property {string} member
  * @property {number} clockLeadMs How far the facility's clock is ahead of the browser's.
@@ -39,6 +40,7 @@ export async function signIn(token) {
     name: principal.person?.name ?? principal.id,
     isVouchedFor: Boolean(principal.person),
     isOperator: principal.kind === "operator",
+    isPerson: principal.kind === "operator" || principal.kind === "human",
     facility: hello.endpoint_id.replace(/^\w+:\/\//, "").split("/")[0],
     member,
     clockLeadMs: Date.parse(hello.time.now) - Date.now(),

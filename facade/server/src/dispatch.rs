@@ -235,6 +235,7 @@ impl Dispatcher {
             Some(MethodId::SearchEvidence | MethodId::GetData | MethodId::ListRuns) => {
                 Class::Search
             }
+            Some(MethodId::ListSignatures | MethodId::SignRun) => Class::Search,
             _ => Class::Limited,
         };
         let work = async {

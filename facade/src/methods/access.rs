@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use fabric_access::permit::PermitRequest;
 use fabric_access::quota::{Limit, Override, Quota, Threshold};
-use fabric_access::{Grant, GrantEffect, Scope};
+use fabric_access::{Grant, GrantEffect, Holder, Scope};
 use fabric_proto::orders::LeaseHolder;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{
-    ApprovalId, CapabilityId, CommandId, DeviceId, Name, ReceiptId, Timestamp, TokenId,
+    ApprovalId, CapabilityId, CommandId, DeviceId, Digest, Name, ReceiptId, Timestamp, TokenId,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Issues a token. It is shown only this once.
+/// Issues a token, which counts as the same person as its issuer. It is shown only this once.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateToken {
@@ -30,6 +30,30 @@ pub struct CreatedToken {
     pub token_id: TokenId,
     pub token: String,
     pub expires_at: Option<Timestamp>,
+}
+
+/// Adds an operator who is [a person of their own](people.md#add-a-person), on the root key's word.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AddPerson {
+    pub name: String,
+    // The caller makes the token, so a copy of this call is of no use to anybody else.
+    pub token_hash: Digest,
+    /// by the root key, in hex
+    pub signature: String,
+    pub reason: Option<Reason>,
+}
+
+impl AddPerson {
+    /// What the root key signs.
+    pub fn statement(name: &str, token_hash: Digest) -> String {
+        format!("labfabric adds a person\n{token_hash}\n{name}")
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct AddedPerson {
+    pub token_id: TokenId,
 }
 
 /// Lists the tokens, without their secrets.
@@ -55,6 +79,8 @@ pub struct TokenView {
     /// Its bearer has signed out. A plan that it submitted goes on until it is revoked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub signed_out: bool,
+    /// The person whom it counts as.
+    pub holder: Holder,
 }
 
 /// Revokes a token, and ends its sessions.
@@ -180,6 +206,9 @@ pub struct ApprovalView {
     pub requested_at: Timestamp,
     pub expires_at: Timestamp,
     pub approved_by: Vec<Approver>,
+    /// Why the caller does not count as another person for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

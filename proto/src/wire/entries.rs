@@ -7,7 +7,7 @@ use fabric_access::permit::PermitRequest;
 use fabric_access::quota::Quota;
 use fabric_access::session::{Session, SessionChange, Subscription};
 use fabric_access::unanswered::{CallEvent, CallStep, Note, UnansweredCalls};
-use fabric_access::{Credential, Grant, GrantEffect, Scope};
+use fabric_access::{Credential, Grant, GrantEffect, Holder, Scope};
 use fabric_plan::Plan;
 use fabric_schemas::manifest::{Mode, RiskClass, Verb};
 use fabric_schemas::notify::{Mail, Receiver, Topic, Webhook};
@@ -51,8 +51,9 @@ message!(Vec<Scope> => entry::Scopes[scopes]);
 message!(Grant => entry::Grant { id, principal, device, capability, ops, effect, approvers });
 message!(Quota => entry::Quota { thresholds, weight, max_priority });
 message!(PermitRequest => entry::PermitRequest {
-    subject, input, summary, hazards, mode, risk_class, approvers, grant
+    subject, input, summary, hazards, mode, risk_class, approvers, grant, requester
 });
+message!(Holder => entry::Holder { name, issuer });
 message!(BTreeSet<String> => entry::DevicePatterns[patterns]);
 message!((ReceiptId, String) => cluster::RecordedReceipt(id, body));
 

@@ -9,7 +9,8 @@ use fabric_facade::methods::{
 use fabric_facade::{Request, parse_param};
 use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId};
 
-use super::{Context, Outcome, output, word};
+use super::signatures::signing;
+use super::{Connection, Context, Outcome, output, word};
 
 const ASK_EVERY: Duration = Duration::from_millis(500);
 
@@ -34,7 +35,8 @@ pub enum Approvals {
 }
 
 impl Approvals {
-    pub async fn run(&self, context: &Context) -> Outcome {
+    pub async fn run(&self, connection: &Connection) -> Outcome {
+        let context = &Context::at(connection)?;
         let (Self::Approve { id, reason } | Self::Deny { id, reason }) = self else {
             return list(context).await;
         };
@@ -44,7 +46,7 @@ impl Approvals {
             approve,
             reason: parse_param("reason", reason)?,
         };
-        context.show(&context.ask(decide).await?, |decided| {
+        context.show(&signing(context, connection, decide).await?, |decided| {
             let state = match decided.state {
                 ApprovalState::Pending => "awaits a second operator".to_owned(),
                 state => word(&state),
@@ -82,6 +84,7 @@ async fn list(context: &Context) -> Outcome {
             ),
             ("needs", output::count(permit_request.approvers, "operator")),
             ("approved by", word(&so_far)),
+            ("not by you", word(&approval.refusal)),
             ("digest", word(&subject.input_digest)),
             ("expires", word(&approval.expires_at)),
         ];
@@ -92,6 +95,9 @@ async fn list(context: &Context) -> Outcome {
 
 /// An operator sees every interlock of the device before deciding (SAFE-026).
 async fn interlocks(client: &Client, device: &DeviceId) -> String {
+    if device.bench().is_none() {
+        return String::new();
+    }
     match client.send(GetSafetyStatus::of(device)).await {
         Ok(status) => {
             let interlocks = status.interlocks.iter();

@@ -36,6 +36,8 @@ impl Settings {
                 ("durability", word(&held.durability)),
                 ("retention_days", word(&held.retention_days)),
                 ("time_stamps", time_stamps),
+                ("fresh_sign_in", held.fresh_sign_in.to_string()),
+                ("operator_accounts", word(&held.operator_accounts)),
             ]);
         })
     }

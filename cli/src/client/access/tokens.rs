@@ -9,7 +9,7 @@ use super::{Context, Outcome, list, output, seconds, wire_word, word};
 
 #[derive(clap::Subcommand)]
 pub enum Tokens {
-    /// Issue a token, and print it this once. A new principal has no grants
+    /// Issue a token, and print it this once. It counts as you. A new principal has no grants
     Create {
         /// Whom it stands for, such as agent:screening or operator:night-shift
         principal: String,
@@ -64,7 +64,7 @@ impl Tokens {
                 })
             }
             Self::List => {
-                let header = ["ID", "PRINCIPAL", "KIND", "SCOPES", "ENDS"];
+                let header = ["ID", "PRINCIPAL", "KIND", "SCOPES", "ENDS", "COUNTS AS"];
                 context.show(&context.ask(ListTokens {}).await?, |answer| {
                     list("tokens", header, answer.tokens.iter().map(row))
                 })
@@ -86,7 +86,7 @@ impl Tokens {
     }
 }
 
-fn row(token: &TokenView) -> [String; 5] {
+fn row(token: &TokenView) -> [String; 6] {
     let ends = match (token.revoked_at, token.expires_at) {
         (Some(at), _) => format!("revoked {at}"),
         (None, Some(at)) => at.to_string(),
@@ -100,5 +100,6 @@ fn row(token: &TokenView) -> [String; 5] {
         word(&token.principal.kind),
         word(&token.scopes),
         ends,
+        token.holder.to_string(),
     ]
 }

@@ -82,12 +82,18 @@ impl TableFile {
         })
     }
 
-    pub fn finish(self, title: &str, gaps: &[String], notes: &[String]) -> Result<(), Failure> {
+    pub fn finish(
+        self,
+        title: &str,
+        gaps: &[String],
+        notes: &[String],
+        signing: &[String],
+    ) -> Result<(), Failure> {
         let Self { mut file, writer } = self;
         file.write_with(|file| match writer {
             Writer::Csv => Ok(()),
             Writer::Parquet(writer) => writer.finish(gaps),
-            Writer::Html(report) => report.write(file, title, &[gaps, notes].concat()),
+            Writer::Html(report) => report.write(file, title, &[gaps, notes].concat(), signing),
         })?;
         file.commit()
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabric_access::quota::{Override, Quota};
 use fabric_access::rights::Directory;
 use fabric_access::session::{Session, SessionChange, Sessions};
-use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Scope};
+use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Holder, Scope};
 use fabric_schemas::glob::glob;
 use fabric_schemas::owner::Cause;
 use fabric_schemas::principal::Principal;
@@ -30,6 +30,9 @@ pub struct Access {
     /// By a pattern of principals.
     pub quotas: BTreeMap<String, Quota>,
     pub overrides: Vec<Override>,
+    /// For each person who has just signed something, the time of the sign-in that it took.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spent_sign_ins: Vec<(Holder, Timestamp)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,6 +46,9 @@ pub struct Token {
     /// Present if it comes from the identity provider, and not from an operator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sign_in: Option<Box<SignIn>>,
+    /// Release 0.1.0 noted none, so read it through [`Token::holder`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -57,11 +63,15 @@ pub enum AccessChange {
     ClearQuota(String),
     Override(Override),
     SignIn(SignInChange),
+    /// A run is signed with this person's sign-in of that time.
+    SpendSignIn(Holder, Timestamp),
 }
 
 impl Token {
+    /// One that no operator issued, so its principal is a person of their own.
     pub fn lasting(token_id: TokenId, principal: Principal, now: Timestamp) -> Self {
         Self {
+            holder: Some(Holder::of(&principal)),
             token_id,
             principal,
             scopes: None,
@@ -70,6 +80,11 @@ impl Token {
             revoked_at: None,
             sign_in: None,
         }
+    }
+
+    /// The person whom it counts as.
+    pub fn holder(&self) -> Holder {
+        (self.holder.clone()).unwrap_or_else(Holder::of_first_release)
     }
 
     pub fn check(&self, now: Timestamp) -> Result<(), MhsError> {
@@ -161,6 +176,7 @@ impl Access {
         caller.signed_in_at = (token.sign_in.as_ref())
             .filter(|_| token.principal.is_person())
             .and_then(|it| it.confirmation.signed_in_at);
+        caller.holder = token.holder();
         caller.quota = self.quota(id);
         let overrides = self.overrides.iter();
         caller.overrides = (overrides.filter(|it| it.principal == *id && it.expires_at > now))
@@ -223,6 +239,10 @@ impl Access {
     }
 
     fn create_token(&mut self, hash: Digest, token: Token, now: Timestamp) -> Result<(), MhsError> {
+        if self.tokens.contains_key(&hash) {
+            let message = "the facility has had this token before".to_owned();
+            return Err(invalid("token_exists", message, "Make a new one."));
+        }
         let Principal { id, kind, .. } = &token.principal;
         if (self.live_tokens(now)).any(|it| it.principal.id == *id && it.principal.kind != *kind) {
             let message = format!("{id} has a token as another kind of principal");
@@ -300,6 +320,7 @@ impl Access {
                 check_room(others.count(), MAX_QUOTAS, "sets of limits")?;
                 self.quotas.entry(pattern).or_default().overlay(&quota);
             }
+            AccessChange::SpendSignIn(holder, at) => self.spend_sign_in(holder, at, now)?,
             AccessChange::ClearQuota(pattern) => {
                 self.quotas.remove(&pattern).ok_or_else(|| {
                     let message = format!("no limits are set for `{pattern}`");

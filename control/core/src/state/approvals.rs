@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::Holder;
 use fabric_access::permit::{Permit, PermitRequest, PermitSubject};
 use fabric_access::quota::Limit;
 use fabric_access::session::unknown_session;
@@ -36,6 +37,12 @@ pub struct Signoff {
     pub by: String,
     pub at: Timestamp,
     pub receipt_id: ReceiptId,
+    /// The person whom `by` counts as. Release 0.1.0 noted none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
+    /// The time of the sign-in that it spends, if the facility requires one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signed_in_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -149,7 +156,11 @@ impl State {
             ApprovalChange::Ask(approval) => return self.ask(*approval, effects),
             ApprovalChange::Issue(id, permit) => return self.issue(id, *permit, effects),
             ApprovalChange::Approve(id, signoff) => {
-                let mut approval = self.undecided(&id, &signoff.by)?;
+                let mut approval = self.undecided(&id, &signoff)?;
+                if let (Some(holder), Some(at)) = (signoff.holder.clone(), signoff.signed_in_at) {
+                    Arc::make_mut(&mut self.access).spend_sign_in(holder, at, self.time)?;
+                    effects.changed.insert(RowKey::Access);
+                }
                 approval.approved_by.push(signoff);
                 approval
             }
@@ -173,26 +184,18 @@ impl State {
         Ok(Outcome::Done)
     }
 
-    /// The approval, if the operator `by` may add to it.
-    fn undecided(&self, id: &ApprovalId, by: &str) -> Result<Approval, MhsError> {
+    /// The approval, if this sign-off may be added to it.
+    fn undecided(&self, id: &ApprovalId, signoff: &Signoff) -> Result<Approval, MhsError> {
         let approval = self.approval(id, self.time)?;
-        if approval.permit_request.subject.principal == by {
-            let message = "nobody approves their own request".to_owned();
-            return Err(
-                refuse(Code::Forbidden, "own_request", message).remedy("Ask another operator.")
-            );
-        }
-        if !approval.is_pending() {
+        let is_own = approval.permit_request.subject.principal == signoff.by;
+        if !approval.is_pending() && !is_own {
             return Err(refuse(
                 Code::InvalidParams,
                 "already_decided",
                 format!("{id} has been decided"),
             ));
         }
-        if approval.approved_by.iter().any(|signoff| signoff.by == by) {
-            let message = format!("{by} has approved {id}, and it needs a different operator too");
-            return Err(refuse(Code::Forbidden, "second_operator_required", message));
-        }
+        self.check_approver(approval, &signoff.by, signoff.holder.as_ref())?;
         Ok(Approval::clone(approval))
     }
 

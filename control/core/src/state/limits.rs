@@ -79,6 +79,8 @@ pub const MAX_ENDED_PLANS: usize = 64;
 /// A long plan remembers so many attempts, whether or not it needs them.
 pub const RECENT_ATTEMPTS: usize = 32;
 pub const MAX_DECISIONS: u32 = 64;
+/// How long after a sign-in it may be spent on a signature.
+pub const SIGN_IN_IS_FRESH: Duration = Duration::from_secs(5 * 60);
 
 #[cfg(test)]
 mod tests {
@@ -107,6 +109,7 @@ mod tests {
         assert_eq!(MAX_NOTES, 64);
         assert_eq!(NOTE_LIFETIME.as_secs(), 3600);
         assert_eq!(MAX_PINS, 64);
+        assert_eq!(SIGN_IN_IS_FRESH.as_secs(), 300);
         assert_eq!(MAX_LOCKOUTS, 16);
     }
 }

@@ -1,4 +1,5 @@
 mod access;
+mod people;
 mod plans;
 mod sign_ins;
 mod succession;

@@ -3,7 +3,7 @@
 mod documents;
 
 use bytes::Bytes;
-use fabric_config::settings::{Durability, Settings, TimeStamps};
+use fabric_config::settings::{Account, Durability, Settings, TimeStamps};
 use fabric_config::topology::Topology;
 use fabric_evidence::signer::Signer;
 use fabric_extension::Pin;
@@ -108,6 +108,7 @@ oneof!(AccessChange => entry::AccessChange, entry::access_change::Kind {
     SetQuota(pattern, quota) = entry::SetQuota,
     ClearQuota(pattern),
     Override(exception),
+    SpendSignIn(holder, signed_in_at) = entry::SpendSignIn,
     SignIn(change),
 });
 oneof!(SignInChange => entry::SignInChange, entry::sign_in_change::Kind {
@@ -119,7 +120,9 @@ oneof!(SignInChange => entry::SignInChange, entry::sign_in_change::Kind {
 message!(SignIn => entry::SignIn { confirmation, client, claim, signed_out });
 message!(RecheckClaim => entry::RecheckClaim { member, until });
 message!(Confirmation => entry::Confirmation { groups, at, good_until, signed_in_at, refresh_token });
-message!(Token => entry::Token { token_id, principal, scopes, created_at, expires_at, revoked_at, sign_in });
+message!(Token => entry::Token {
+    token_id, principal, scopes, created_at, expires_at, revoked_at, holder, sign_in
+});
 
 oneof!(ApprovalChange => entry::ApprovalChange, entry::approval_change::Kind {
     Ask(approval),
@@ -130,7 +133,7 @@ oneof!(ApprovalChange => entry::ApprovalChange, entry::approval_change::Kind {
 message!(Approval => entry::Approval {
     approval_id, permit_request, requested_at, expires_at, approved_by, denied
 });
-message!(Signoff => entry::Signoff { by, at, receipt_id });
+message!(Signoff => entry::Signoff { by, at, receipt_id, holder, signed_in_at });
 
 oneof!(OrderChange => entry::OrderChange, entry::order_change::Kind {
     Acquire(lease),
@@ -267,7 +270,12 @@ impl Field<Option<entry::Settings>, Foreign> for Settings {
             Durability::Bench => entry::Durability::Bench,
             Durability::Quorum => entry::Durability::Quorum,
         };
+        let accounts = self.operator_accounts.clone().into_iter();
+        let accounts = accounts
+            .map(|(name, Account { issuer, subject })| (name, entry::Account { issuer, subject }));
         Some(entry::Settings {
+            fresh_sign_in: self.fresh_sign_in,
+            operator_accounts: accounts.collect(),
             durability: durability.into(),
             retention_days: self.retention_days.days(),
             time_stamps: self.time_stamps.as_ref().map(write_time_stamps),
@@ -276,7 +284,12 @@ impl Field<Option<entry::Settings>, Foreign> for Settings {
 
     fn from_field(wire: Option<entry::Settings>) -> Result<Self, WireError> {
         let wire = wire.unwrap_or_default();
+        let accounts = wire.operator_accounts.clone().into_iter();
+        let accounts = accounts
+            .map(|(name, entry::Account { issuer, subject })| (name, Account { issuer, subject }));
         Ok(Self {
+            fresh_sign_in: wire.fresh_sign_in,
+            operator_accounts: accounts.collect(),
             durability: match wire.durability() {
                 entry::Durability::Bench => Durability::Bench,
                 entry::Durability::Quorum => Durability::Quorum,

@@ -263,6 +263,7 @@ pub fn add_approval(spec: &mut PlanSpec, caller: &Caller, state: &State) {
         risk_class,
         approvers,
         grant: None,
+        requester: caller.requester(),
     });
     for (place, is_undo) in covered {
         if let Work::Command { action, undo, .. } = &mut spec.plan.steps[place].work

@@ -1,12 +1,13 @@
 import { facilityTime, me } from "../account.js";
-import { call, errorOf } from "../api.js";
+import { errorOf } from "../api.js";
 import { facility, refresh } from "../facility.js";
 import { Choices, Form, Reason } from "../forms.js";
 import { html } from "../html.js";
 import { announce } from "../notices.js";
-import { actionOf, duration, pathOf, unitSign, words } from "../text.js";
+import { signed } from "../signing.js";
+import { actionOf, capitalised, duration, pathOf, unitSign, words } from "../text.js";
 import { useEffect, useRef } from "../vendor/hooks.js";
-import { DeviceName, Facts, ModeTag, Table, Time } from "../widgets.js";
+import { DeviceName, Facts, ModeTag, Table, Time, withCode } from "../widgets.js";
 import { ExactInput } from "./input.js";
 import { tellOfFailure, tellOfOvertaking } from "./late.js";
 
@@ -52,8 +53,7 @@ export function ApprovalItem({ approval }) {
   const plan = approval.capability_id === PLAN_RUN && /** @type {{name: string, composition_digest: string, steps: GatedStep[]}} */ (approval.input);
   const title = plan ? `Run the plan ${plan.name}` : `${actionOf(approval.capability_id)} on ${pathOf(approval.device_id)}`;
   const given = approval.approved_by.map((it) => it.by);
-  const obstacle =
-    approval.principal === me().id ? "Nobody approves their own request." : given.includes(me().id) && "You have approved it. A second operator must too.";
+  const obstacle = approval.refusal && `${capitalised(approval.refusal)}.`;
 
   const isWriting = useRef(false);
   useEffect(() => () => {
@@ -65,7 +65,7 @@ export function ApprovalItem({ approval }) {
   async function decide({ choice, reason }) {
     isWriting.current = false;
     try {
-      const { state } = await call("x-fabric.approvals.decide", { approval_id, approve: choice === "approve", reason: reason || null });
+      const { state } = await signed("x-fabric.approvals.decide", { approval_id, approve: choice === "approve", reason: reason || null });
       announce("good", `${STATES[state]}: ${title}.`);
     } catch (thrown) {
       if (!(await tellOfFailure(approval, title, choice === "deny", errorOf(thrown)))) throw thrown;
@@ -91,7 +91,7 @@ export function ApprovalItem({ approval }) {
       </div>
       ${me().isOperator && html`
         <${Form} label="Decide" onSend=${decide}>
-          <p class="aside">${obstacle || (plan && "An approval allows one run of exactly this plan.") || (approval.resource && "An approval allows exactly this input, once.")}</p>
+          <p class="aside">${withCode(obstacle || "")}${!obstacle && ((plan && "An approval allows one run of exactly this plan.") || (approval.resource && "An approval allows exactly this input, once."))}</p>
           <${Reason} />
           <${Choices} choices=${obstacle ? CHOICES.slice(1) : CHOICES} />
         <//>`}

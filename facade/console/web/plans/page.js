@@ -4,6 +4,7 @@ import { Dated } from "../evidence/values.js";
 import { Freshness } from "../freshness.js";
 import { html } from "../html.js";
 import { RunData } from "../runs/data.js";
+import { SignOff } from "../signing.js";
 import { duration } from "../text.js";
 import { Card, DeviceName, Facts, Notice, Problem, Unloaded, withCode } from "../widgets.js";
 import { Question, Tasks } from "./question.js";
@@ -33,7 +34,8 @@ export function PlanPage({ rest: plan_id }) {
   if (error?.details?.reason === "plan_unknown") {
     return html`
       <div class="heading"><h1>Plan</h1><p class="aside"><code>${plan_id}</code> is another's, or ended long ago. This is what the record has of it.</p></div>
-      <${RunData} run=${{ plan_id }} name="plan-${plan_id}" />`;
+      <${RunData} run=${{ plan_id }} name="plan-${plan_id}" />
+      <${SignOff} run=${{ plan_id }} />`;
   }
   if (!plan) return html`<${Unloaded} title="Plan" error=${error} />`;
 
@@ -51,5 +53,6 @@ export function PlanPage({ rest: plan_id }) {
     <div class="columns">
       <div><${Card} title="Steps"><${Steps} plan=${plan} /><//></div>
       <div><${Card} title="About"><${About} plan=${plan} /><//></div>
-    </div>`;
+    </div>
+    ${plan.ended_at && html`<${SignOff} run=${{ plan_id }} />`}`;
 }

@@ -7,6 +7,7 @@ import { Field } from "../forms.js";
 import { BlindSpots, Freshness } from "../freshness.js";
 import { html } from "../html.js";
 import { planLink, runLink } from "../route.js";
+import { SignOff } from "../signing.js";
 import { duration } from "../text.js";
 import { useState } from "../vendor/hooks.js";
 import { Card, Notice, Problem, Table } from "../widgets.js";
@@ -64,7 +65,9 @@ export function Runs({ query }) {
 export function RunPage({ query }) {
   const label = query.get("label") ?? "";
   const [key, ...value] = label.split("=");
+  const run = { labels: { [key]: value.join("=") } };
   return html`
     <h1>${label}</h1>
-    <${RunData} key=${label} run=${{ labels: { [key]: value.join("=") } }} name=${label.replace(/[^\p{L}\p{N}]+/gu, "-")} />`;
+    <${RunData} key=${label} run=${run} name=${label.replace(/[^\p{L}\p{N}]+/gu, "-")} />
+    <${SignOff} run=${run} />`;
 }

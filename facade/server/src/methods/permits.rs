@@ -138,6 +138,7 @@ pub async fn responsible(
         risk_class: RiskClass::R3,
         approvers: 1,
         grant: None,
+        requester: None,
     };
     let issued = call
         .endpoint

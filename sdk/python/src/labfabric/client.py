@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from . import data, ending, evidence, history, ledger, names, settings, stop, times
 from .alarms import Alarms, Receivers
 from .data import DataFrame, Labels, Turns
-from .errors import MhsError
+from .errors import MhsError, mistake
 from .records import Json, Receipt, Status
 from .session import TTL_S, Session
-from .transport import Transport
+from .transport import BULK_PATIENCE_S, Transport
 
 _MAX_LABELS = 8
 #: It must not wait for a look-up, or fail with one. `Client.estop` takes short names.
@@ -184,6 +184,35 @@ class Client:
     ) -> list[Json]:
         """Each `key` and `value` of a label that has data, newest first. A plan has `plan`."""
         return data.runs(self._transport, _run_query(labels, since, until))
+
+    def signatures(self, *, plan: str | None = None, labels: Labels | None = None) -> Json:
+        """The `signatures` of a run, each checked against the record, and what a new one `covers`."""
+        run = {"plan_id": plan, "labels": data.texts(labels)}
+        listed: Json = self._transport.call("x-fabric.signatures.list", run, BULK_PATIENCE_S)
+        return listed
+
+    def sign(
+        self,
+        meaning: Literal["authorship", "review", "approval", "responsibility"],
+        *,
+        plan: str | None = None,
+        labels: Labels | None = None,
+        digest: str | None = None,
+        reason: str | None = None,
+    ) -> Json:
+        """Signs off a run as it stands, or only if it still has the `digest` that you reviewed.
+
+        If the facility requires a fresh sign-in, run `labfabric login --fresh` just before.
+        """
+        if digest is None:
+            covers = self.signatures(plan=plan, labels=labels)["covers"]
+            if covers is None:
+                raise mistake("this run has no receipt", "`runs()` lists the runs.")
+            digest = covers["digest"]
+        run = {"plan_id": plan, "labels": data.texts(labels)}
+        params = run | {"digest": digest, "meaning": meaning, "reason": reason}
+        signed: Json = self._transport.call("x-fabric.signatures.add", params, BULK_PATIENCE_S)
+        return signed
 
     def history(
         self,

@@ -1,5 +1,6 @@
 //! Approvals, permits, leases and tokens, as the cluster decides them.
 
+use fabric_access::Holder;
 use fabric_access::permit::{PermitRequest, PermitSubject};
 use fabric_access::quota::Override;
 use fabric_proto::orders::LeaseHolder;
@@ -31,15 +32,7 @@ impl Lab {
 
     fn token(&mut self, principal: &str, kind: PrincipalKind) -> TokenId {
         let token_id = TokenId::generate();
-        let token = Token {
-            token_id: token_id.clone(),
-            principal: Principal::new(principal, kind),
-            scopes: None,
-            created_at: self.now,
-            expires_at: None,
-            revoked_at: None,
-            sign_in: None,
-        };
+        let token = Token::lasting(token_id.clone(), Principal::new(principal, kind), self.now);
         let create = AccessChange::CreateToken(token_hash(token_id.as_str()), token);
         assert_eq!(self.enact(Change::Access(create)), Outcome::Done);
         token_id
@@ -94,6 +87,10 @@ impl Lab {
     }
 
     fn ask(&mut self, approvers: u8) -> Approval {
+        self.ask_as(None, approvers)
+    }
+
+    pub(super) fn ask_as(&mut self, requester: Option<Holder>, approvers: u8) -> Approval {
         let permit_request = PermitRequest {
             subject: PermitSubject {
                 principal: "agent:a".to_owned(),
@@ -111,6 +108,7 @@ impl Lab {
             risk_class: self.b1.manifest.description.safety.risk_class,
             approvers,
             grant: None,
+            requester,
         };
         let approval = Approval {
             approval_id: ApprovalId::generate(),
@@ -126,7 +124,19 @@ impl Lab {
     }
 
     fn approve(&mut self, approval: &Approval, by: &str) -> Outcome {
+        self.approve_as(approval, by, Some(Holder::named(by)), None)
+    }
+
+    pub(super) fn approve_as(
+        &mut self,
+        approval: &Approval,
+        by: &str,
+        holder: Option<Holder>,
+        signed_in_at: Option<Timestamp>,
+    ) -> Outcome {
         let signoff = Signoff {
+            holder,
+            signed_in_at,
             by: by.to_owned(),
             at: self.now,
             receipt_id: ReceiptId::generate(),
