@@ -1,8 +1,10 @@
 //! What a reply must look like, and where its value is.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Weak};
 
+use parking_lot::Mutex;
 use regex::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
@@ -52,10 +54,10 @@ pub struct Pattern {
 #[derive(Clone, Debug)]
 struct Form {
     /// It has one group for each of `parts`.
-    regex: Regex,
+    regex: Arc<Regex>,
     parts: Vec<Part>,
     /// What stands between a `{*}` and the `{value}` after it.
-    separator: Option<Regex>,
+    separator: Option<Arc<Regex>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -221,6 +223,20 @@ fn fits_in_two_ways(parts: &[Part]) -> bool {
     !free.windows(2).all(ends_by_itself)
 }
 
+/// An expression in use takes tens of kilobytes, and a rack of like instruments has the same ones
+/// in each device. So those that are equal are compiled once, for as long as a device has them.
+fn compile(expression: &str) -> Result<Arc<Regex>, String> {
+    static IN_USE: Mutex<BTreeMap<String, Weak<Regex>>> = Mutex::new(BTreeMap::new());
+    let mut in_use = IN_USE.lock();
+    if let Some(regex) = in_use.get(expression).and_then(Weak::upgrade) {
+        return Ok(regex);
+    }
+    let regex = Arc::new(Regex::new(expression).map_err(|error| error.to_string())?);
+    in_use.retain(|_, regex| regex.strong_count() > 0);
+    in_use.insert(expression.to_owned(), Arc::downgrade(&regex));
+    Ok(regex)
+}
+
 impl Form {
     fn parse(written: &str) -> Result<Self, String> {
         let parts = parts(written)?;
@@ -238,7 +254,6 @@ impl Form {
                  `{{*:4}}{{value:4}}{{*}}`, or `{{value:number}}{{*}}`"
             ));
         }
-        let compile = |expression: &str| Regex::new(expression).map_err(|e| e.to_string());
         let separator = parts.windows(3).find_map(|three| match three {
             [
                 Part::Skipped(Shape::Any),
