@@ -108,7 +108,9 @@ def test_undo_says_what_it_cannot_undo_and_how_the_plan_ended(lab, visit):
 
 def test_a_plans_unknown_dose_has_one_card_which_knows_the_finding(lab, visit):
     lab.agent.lose_next_reply("b2/pump")
-    plan_id = submit(lab, "spike", dict(name="dose", device="b2/pump", call=PUMP, input=DOSE))
+    plan_id = submit(
+        lab, "spike", {"name": "dose", "device": "b2/pump", "call": PUMP, "input": DOSE}
+    )
     page = visit("inbox")
     item = page.get_by_role("article", name="Plan spike")
     expect(item).to_contain_text("You attest that the step took effect")

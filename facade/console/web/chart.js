@@ -56,7 +56,7 @@ const timeLabels = (_plot, splits, _axis, _space, stepS) =>
     return isNewDay ? `${shown}\n${day}` : shown;
   });
 
-/** A point with a break on both sides has no line to show it. @type {uPlot.Series.Points.Filter} */
+/** A point with a break on both sides has no line to show it. @type {(plot: uPlot, series: number) => number[]} */
 function lonePoints(plot, series) {
   const known = [...plot.data[series]].map((value, index) => ({ value, index })).filter((it) => it.value !== undefined);
   const isLone = (/** @type {number} */ at) => known[at].value !== null && known[at - 1]?.value == null && known[at + 1]?.value == null;

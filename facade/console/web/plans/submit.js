@@ -9,7 +9,7 @@ import { planLink } from "../route.js";
 import { Store } from "../store.js";
 import { capitalised, clock, counted, quantity } from "../text.js";
 import { useRef, useState } from "../vendor/hooks.js";
-import { Badge, Card, Notice, isPhysical, withCode } from "../widgets.js";
+import { Badge, Card, Notice, withCode } from "../widgets.js";
 
 const MAX_FILE_BYTES = 256 * 1024;
 const PREFLIGHT_MS = 30_000;
@@ -46,7 +46,7 @@ async function inSession({ device_ids, labels }, work) {
   // The member names a device that it lacks, together with the step. A session needs one that it has.
   const devices = [...(facility.value?.devices.values() ?? [])];
   const known = devices.filter((it) => device_ids.includes(it.device_id));
-  const covered = known.length ? known : [devices.find((it) => !isPhysical(it.mode)) ?? devices[0]].filter(Boolean);
+  const covered = known.length ? known : [devices.find((it) => it.mode === "simulated") ?? devices[0]].filter(Boolean);
   const { session_id } = await call("mhs.session.open", { device_ids: covered.map((it) => it.device_id), "x-fabric": { labels } });
   return work(session_id).finally(() => tell("mhs.session.close", { session_id }));
 }
