@@ -105,7 +105,10 @@ def compare(folder: Path) -> None:
         for heating in (False, True):
             ours.write({"heating": heating})
             rounds = [
-                (one_round(write_verified, our_lines), one_round(theirs.write_verified, their_lines))
+                (
+                    one_round(write_verified, our_lines),
+                    one_round(theirs.write_verified, their_lines),
+                )
                 for _ in range(ROUNDS)
             ]
             print(f"With the heater {'on' if heating else 'off'}:")

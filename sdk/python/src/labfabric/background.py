@@ -11,15 +11,15 @@ log = logging.getLogger("labfabric")
 T = TypeVar("T")
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
+def in_background(work: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
     """Starts `work` at once, on a thread of its own."""
-    future: Future[T] = Future()
+    outcome: Future[T] = future or Future()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            outcome.set_result(work())
         except BaseException as error:  # noqa: BLE001
-            future.set_exception(error)
+            outcome.set_exception(error)
 
     threading.Thread(target=run, name="labfabric", daemon=True).start()
-    return future
+    return outcome

@@ -92,7 +92,7 @@ class Device:
         if not any(it["capability_id"] == CONFIGURE for it in self.manifest["capabilities"]):
             message = f"{names.path_of(self.id)} has no writable field"
             raise RequestError("MHS.RESOURCE.NOT_WRITABLE", message, "Use `call`.")
-        return self._send(CONFIGURE, values, options).wait(on_progress=on_progress)
+        return self._send(CONFIGURE, values, options, not on_progress).wait(on_progress=on_progress)
 
     def call(
         self,
@@ -103,7 +103,9 @@ class Device:
         **options: Unpack[Options],
     ) -> Receipt:
         """Has it act, and waits for the outcome however long the work takes. Ctrl-C cancels."""
-        return self._send(capability, values, options).wait(on_progress=on_progress)
+        return self._send(capability, values, options, not on_progress).wait(
+            on_progress=on_progress
+        )
 
     def start(
         self, capability: str, values: Mapping[str, Any] | None = None, **options: Unpack[Options]
@@ -150,7 +152,11 @@ class Device:
         )
 
     def _send(
-        self, capability: str, values: Mapping[str, Any] | None, options: Options
+        self,
+        capability: str,
+        values: Mapping[str, Any] | None,
+        options: Options,
+        is_only_awaited: bool = False,
     ) -> Operation:
         # A misspelt `expected_revision` must not let a command through.
         if strays := sorted(options.keys() - Options.__annotations__.keys()):
@@ -183,7 +189,9 @@ class Device:
         if action["capability_id"] == CONFIGURE:
             method = "mhs.resource.write"
             action = {"resource_id": action["resource"], "patch": action["input"]}
-        return self._session._operate(self, method, params | action, options.get("check", True))
+        is_long = ramp is not None or binding.get("constraints", {}).get("long_running")
+        check, is_awaited = options.get("check", True), is_only_awaited and not is_long
+        return self._session._operate(self, method, params | action, check, is_awaited)
 
     def _has_taken(self, command_id: str | None) -> bool:
         """Whether the bench would replay this id, for which it needs no permit."""

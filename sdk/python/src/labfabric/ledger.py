@@ -111,10 +111,13 @@ current: Ledger | None = None
 @contextmanager
 def noting(target: str, method: str, params: Json, acts: bool) -> Iterator[Callable[[Json], None]]:
     """Stands around one call, and gives the function that takes its result."""
-    ledger, ticket = current, object()
+    ledger = current
     if ledger is None:
         yield lambda result: None
         return
+    # The answer to a second copy of a command accounts for the first, too.
+    command = method, params.get("device_id"), params.get("command_id")
+    ticket = command if acts and all(isinstance(it, str) for it in command) else object()
     if method == "mhs.safety.reset":
         message = "a code file never resets a stop"
         raise AuthError("MHS.AUTH.FORBIDDEN", message, "Have a person run `labfabric reset`.")

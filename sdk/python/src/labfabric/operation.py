@@ -25,7 +25,8 @@ class Operation:
     """A command that was sent. `Device.start` makes one.
 
     The call stays open on a thread, while the command is asked after by its id. So progress and
-    cancelling need not wait for a first answer.
+    cancelling need not wait for a first answer. A short command that its caller only waits for is
+    sent on the caller's own thread, which is much quicker.
     """
 
     def __init__(
@@ -35,15 +36,23 @@ class Operation:
         params: Json,
         check: bool,
         on_news: Callable[[Receipt | MhsError], None],
+        is_awaited: bool,
     ) -> None:
-        """`on_news` gets the receipts of running work that are given out, and the outcome once."""
+        """`on_news` gets the receipts of running work that are given out, and the outcome once.
+
+        One that `is_awaited` is sent by `wait`, which must be called next.
+        """
         self.command_id: str = params["command_id"]
         self._transport = transport
         self._params = params
         self._check = check
         self._on_news = on_news
         self._is_told = False
-        self._answer = in_background(lambda: Receipt.of(transport.call(method, params)))
+        self._answer = futures.Future[Receipt]()
+        #: Whoever takes the call out of here makes it.
+        self._unsent = [lambda: Receipt.of(transport.call(method, params))]
+        if not (is_awaited and waiting.can_block()):
+            in_background(self._unsent.pop(), self._answer)
         self._outcome: Receipt | MhsError | None = None
         self._blind_since: float | None = None
 
@@ -122,6 +131,7 @@ class Operation:
     ) -> Receipt:
         """The outcome, or the first receipt of running work that `is_enough`."""
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        self._send_if_unsent()
         while True:
             pause_s = min(_POLL_S, max(deadline - time.monotonic(), 0))
             if not self._answer.done():
@@ -145,6 +155,22 @@ class Operation:
                 return running
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"the command {self.command_id} has not ended in {timeout_s} s")
+
+    def _send_if_unsent(self) -> None:
+        try:
+            call = self._unsent.pop()
+        except IndexError:
+            return
+        try:
+            answer = call()
+        except Exception as error:  # noqa: BLE001
+            self._answer.set_exception(error)
+        except BaseException:
+            # Ctrl-C has cost the connection. A second copy of the command gets the first's answer.
+            in_background(call, self._answer)
+            raise
+        else:
+            self._answer.set_result(answer)
 
     def _has_outcome(self) -> bool:
         """Once the call is answered: takes the answer as the outcome, unless the work goes on."""

@@ -261,10 +261,13 @@ class Session:
         held = (it for it in reversed(self._leases) if not it._is_released)
         return next((it.id for it in held if device_id in it.device_ids), None)
 
-    def _operate(self, device: Device, method: str, params: Json, check: bool) -> Operation:
+    def _operate(
+        self, device: Device, method: str, params: Json, check: bool, is_awaited: bool
+    ) -> Operation:
         waiting.check()
+        transport = self.client._transport
         on_news = partial(self._reliance.note_outcome, device.manifest, params)
         with self._lock:
-            operation = Operation(self.client._transport, method, params, check, on_news)
+            operation = Operation(transport, method, params, check, on_news, is_awaited)
             self._operations = [it for it in self._operations if not it._is_over()] + [operation]
         return operation

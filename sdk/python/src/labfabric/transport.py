@@ -31,6 +31,7 @@ class Transport:
         self.members = members
         self.connection = connection
         self._preferred = 0
+        self._target = ",".join(str(member.address) for member in members)
 
     @classmethod
     def to(cls, connection: settings.Connection) -> Self:
@@ -47,8 +48,8 @@ class Transport:
         patience_s = patience_s or _patience_s(params)
         repeat = repeat_of(method, params)
         failover = Failover(repeat, params)
-        target = ",".join(str(member.address) for member in self.members)
-        with ledger.noting(target, method, params, acts=repeat is not Repeat.HARMLESS) as note:
+        acts = repeat is not Repeat.HARMLESS
+        with ledger.noting(self._target, method, params, acts) as note:
             member, result = self._fail_over(failover, lambda it: it.call(request, patience_s))
             note(result)
             failover.answered(str(member.address), result)
@@ -82,7 +83,7 @@ class Transport:
 def encode(document: Json) -> bytes:
     """Strict JSON, or an error that names the value that has no such form."""
     try:
-        return json.dumps(document, allow_nan=False, default=_plain).encode()
+        return _ENCODER.encode(document).encode()
     except (TypeError, ValueError, RecursionError) as error:
         remediation = "Use finite numbers, text, booleans, lists and dicts."
         raise mistake(f"a value cannot be sent as JSON: {error}", remediation) from None
@@ -93,6 +94,9 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it is a {type(value).__name__}")
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, default=_plain, separators=(",", ":"))
 
 
 def _patience_s(params: Json) -> float:

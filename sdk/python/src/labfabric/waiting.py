@@ -1,6 +1,7 @@
 """Calls on threads of their own, which their caller can withdraw as Ctrl-C would a script's."""
 
 import contextvars
+import os
 import queue
 import time
 from collections.abc import Callable
@@ -40,6 +41,12 @@ def sleep(seconds: float) -> None:
         return
     with suppress(queue.Empty):
         raise Withdrawn(withdrawal.get(timeout=seconds))
+
+
+def can_block() -> bool:
+    """Whether this thread may wait in a socket: only Ctrl-C can withdraw its call, and ends that
+    wait. On Windows it would not."""
+    return os.name == "posix" and _withdrawal.get(None) is None
 
 
 def check() -> None:
