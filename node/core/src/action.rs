@@ -81,7 +81,7 @@ pub struct DriverRequest {
     pub call: DriverCall,
     /// Only an `Execute` has none, until it is cancelled.
     pub deadline: Option<Instant>,
-    /// Of an `Execute`, for [`crate::HashedOutput::check`].
+    /// Of an action's `Execute`, for [`crate::HashedOutput::check`].
     pub binding: Option<Arc<BindingContract>>,
 }
 

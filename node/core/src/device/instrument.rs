@@ -11,7 +11,7 @@ use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::receipt::Carried;
 use fabric_schemas::status::MainReading;
 use fabric_schemas::time::millis;
-use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
+use fabric_schemas::{CapabilityId, Code, Digest, MhsError, Object, ResourceId, json};
 use serde_json::Value;
 
 use super::known::KnownState;
@@ -165,7 +165,9 @@ impl Instrument {
         cx: &mut Context,
     ) -> RequestId {
         let call = DriverCall::Execute(checked.clone());
-        self.request(call, None, Some(binding.clone()), cx)
+        // The bench makes a write's output itself, so the driver's is not checked.
+        let is_action = binding.capability_id != CapabilityId::CONFIGURE;
+        self.request(call, None, is_action.then(|| binding.clone()), cx)
     }
 
     fn request(

@@ -50,7 +50,9 @@ class Operation:
         self._is_told = False
         self._answer = futures.Future[Receipt]()
         #: Whoever takes the call out of here makes it.
-        self._unsent = [lambda: Receipt.of(transport.call(method, params))]
+        self._unsent: list[Callable[[], Receipt]] = [
+            lambda: Receipt.of(transport.call(method, params))
+        ]
         if not (is_awaited and waiting.can_block()):
             in_background(self._unsent.pop(), self._answer)
         self._outcome: Receipt | MhsError | None = None
