@@ -7,7 +7,7 @@ use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CapabilityId, Name};
+use fabric_schemas::{CapabilityId, Name, json};
 use serde_json::{Value, json};
 
 use super::*;
