@@ -170,7 +170,9 @@ impl Verifier {
         match (is_revoked, role) {
             (true, Role::Control) => return Err(CertificateError::Revoked.into()),
             (true, Role::Bench) => {}
-            (false, _) => self.clock.advance_to(certificate.issued()),
+            (false, _) => {
+                self.clock.advance_to(certificate.issued());
+            }
         }
         Ok(())
     }

@@ -379,9 +379,8 @@ fn notice(due: &Due, sample: &Sample, began: Stamp, device: &mut Device, cx: &mu
         let state = completed(resource, sample, device);
         // A sample for an alarm may have one field, and nothing else be known since the last command.
         let declared = device.description().resource(resource).into_iter();
-        let mut declared = declared.flat_map(Resource::fields);
-        let is_partial =
-            !due.is_for_subscribers && declared.any(|(field, _)| !state.contains_key(field));
+        let is_partial = !due.is_for_subscribers
+            && (declared.flat_map(Resource::fields)).any(|(field, _)| !state.contains_key(field));
         trips::notice(device, [(resource, &state)], (began, is_partial), cx);
     }
 }
