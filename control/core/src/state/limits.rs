@@ -109,7 +109,7 @@ mod tests {
         assert_eq!(MAX_NOTES, 64);
         assert_eq!(NOTE_LIFETIME.as_secs(), 3600);
         assert_eq!(MAX_PINS, 64);
-        assert_eq!(SIGN_IN_IS_FRESH.as_secs(), 300);
+        assert_eq!(super::SIGN_IN_IS_FRESH.as_secs(), 300);
         assert_eq!(MAX_LOCKOUTS, 16);
     }
 }
