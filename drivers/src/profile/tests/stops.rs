@@ -96,6 +96,7 @@ async fn a_stop_that_fails_names_the_command_that_was_refused() {
     });
     let fake = fake.await;
     let meter = METER.replace("name = \"level\"", "name = \"level\"\nsafe = 0");
+    let meter = meter.replace("[stop]", "[stop]\nlatency_ms = 300");
     let rig = rig(&fake.address, &[NO_TIMEOUT], &meter);
     let error = failure(rig.driver.stop().await);
     assert!(
