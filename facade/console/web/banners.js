@@ -51,8 +51,9 @@ export function ContactBanner() {
   const shown = [...view.devices.keys()].filter((id) => page === "device" && pathOf(id) === rest && !view.safety.has(id));
   const ids = [...new Set([...active.map(([id]) => id), ...shown])];
   if (!ids.length) return null;
+  const [at, verb] = [Math.max(...active.map(([, { at }]) => at)), active.length > 1 ? "were" : "was"];
   const detail = active.length
-    ? `${listed(active.map(([id]) => pathOf(id)))} was on or at work at ${clock(Math.max(...active.map(([, { at }]) => at)))}, and may still be. No stop from here reaches it: look at the instrument.`
+    ? `${listed(active.map(([id]) => pathOf(id)))} ${verb} on at ${clock(at)}, and may still be. A stop from here may not get through: go and look.`
     : "Its bench does not answer, so its state is not known.";
   return html`<${Banner} label="Contact" tone=${active.length ? "bad" : "warn"} headline="No contact with ${listed(ids.map(pathOf), 2)}.">${detail}<//>`;
 }

@@ -67,12 +67,12 @@ export function Device({ rest }) {
       <div>
         ${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}
         <${Limits} device=${device} status=${status} />
+        <${Safeguards} device=${device} status=${status} />
       </div>
       <div>
         <${Output} device=${device} status=${status} />
         <${Controls} device=${device} />
         <${Custody} device=${device} status=${status} />
-        <${Safeguards} device=${device} status=${status} />
         <${Fidelity} device=${device} />
       </div>
     </div>

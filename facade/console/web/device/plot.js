@@ -6,6 +6,8 @@ import uPlot from "../vendor/uplot.js";
 
 const HEIGHT_PX = 170;
 const MIN_SPAN_S = 60;
+/** So few make no line that can be seen, and are drawn as dots. */
+const FEW_POINTS = 5;
 /** A finger never leaves a plot as a mouse does, so the point that it tapped is let go after this. */
 const TAP_MS = 3000;
 
@@ -33,7 +35,7 @@ function options(width, onPoint) {
       { ...axis, size: 24, space: 80, values: each((time) => new Date(time * 1000).toLocaleTimeString("sv")) },
       { ...axis, size: 52, space: 28, values: each((value) => (Math.abs(value) >= 1e6 ? value.toExponential(1) : String(value))) },
     ],
-    series: [{}, { stroke: colour("--accent"), width: 2, points: { show: false }, paths: uPlot.paths.stepped?.({ align: 1 }) }],
+    series: [{}, { stroke: colour("--accent"), width: 2, points: { show: ({ data: [times] }) => times.length < FEW_POINTS, size: 5, fill: colour("--accent") }, paths: uPlot.paths.stepped?.({ align: 1 }) }],
   };
 }
 

@@ -7,7 +7,7 @@ import { refresh, useFacility } from "../facility.js";
 import { Confirm } from "../forms.js";
 import { html } from "../html.js";
 import { announce } from "../notices.js";
-import { receiptLink } from "../route.js";
+import { planLink, receiptLink } from "../route.js";
 import { actionOf, inBrief, pathOf, words } from "../text.js";
 import { Badge, Card, DeviceName } from "../widgets.js";
 import { cancel, endOf } from "./operations.js";
@@ -43,7 +43,7 @@ function Operation({ work }) {
         <p><${DeviceName} id=${device_id} /> <strong>${title}</strong> ${inBrief(work.input, binding?.input_schema)}</p>
         <p class="aside">
           <${Badge} tone=${tone}>${word}<//> <${ProgressBar} operation=${operation} />
-          ${" "}${work.plan_id && html`<a href="#/plan/${work.plan_id}">A plan</a> of `}${work.principal} · ${detail}
+          ${" "}${work.plan_id && html`<a href=${planLink(work.plan_id)}>A plan</a> of `}${work.principal} · ${detail}
         </p>
       </div>
       ${operation?.cancellable && html`<${Confirm} verb="Cancel" subject=${what} warning=${warning} keep="Let it run" onConfirm=${onConfirm} />`}
@@ -58,7 +58,7 @@ function PlanRun({ plan }) {
   return html`
     <li aria-label="Plan ${name}">
       <div>
-        <p>Plan <a href="#/plan/${plan_id}"><strong>${name}</strong></a></p>
+        <p>Plan <a href=${planLink(plan_id)}><strong>${name}</strong></a></p>
         <p class="aside"><${Badge} tone="note">${words(state)}<//> ${plan.principal} · ${plan.steps_done} of ${plan.steps_total} steps</p>
       </div>
       <${Confirm} verb="Cancel" subject="the plan ${name}" warning=${warning} keep="Let it run" onConfirm=${onConfirm} />
