@@ -1,7 +1,6 @@
 //! Opens a member's data folder, joining first if need be, and serves until told to stop.
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 

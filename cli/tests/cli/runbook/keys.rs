@@ -81,11 +81,11 @@ fn after_a_rotation_a_members_folder_and_a_backup_neither_link_nor_command_nor_s
     operator.types("desk", &old).success();
     let both = format!("{VERIFY} --witness old.jsonl --revoked-before {date}");
     operator.types("desk", &both).success();
-    let judge = |page: &Bundle| {
+    let judge = |operator: &Operator, page: &Bundle| {
         let report = operator.ask("mhs.evidence.verify", json!({"bundle": page}));
         report.unwrap()["valid"] == true
     };
-    assert!(judge(&only_page(&desk.join("old.jsonl"))));
+    assert!(judge(&operator, &only_page(&desk.join("old.jsonl"))));
 
     // The stolen key certifies a bench and a member, which seal and sign today's receipts.
     let enrol = |role, name| stolen.enrol(role, &Name::literal(name), Timestamp::now());
@@ -161,7 +161,7 @@ fn after_a_rotation_a_members_folder_and_a_backup_neither_link_nor_command_nor_s
     copy.terminate().success();
     let _c1 = operator.lab.restart("c1");
     operator.until_b1_writes();
-    assert!(!judge(&only_page(&desk.join("forged.jsonl"))));
+    assert!(!judge(&operator, &only_page(&desk.join("forged.jsonl"))));
 
     // The backup opens for no key that the thief has.
     let backup = fs::read(desk.join("facility.backup")).unwrap();
