@@ -66,7 +66,7 @@ enum Kind {
 const PLAN_MARKS: &[&str] = &["step", "steps", "routine", "on_failure"];
 /// Keys that give a kind away. The first row that has one of a file's keys decides.
 const TOML_MARKS: &[(&[&str], Kind)] = &[
-    (&["api", "link"], Kind::ControlConfig),
+    (&["api", "link", "sign_in"], Kind::ControlConfig),
     (&["data_dir", "device", "site_limits"], Kind::BenchConfig),
     (&["devices"], Kind::SiteLimits),
     (PLAN_MARKS, Kind::Plan),

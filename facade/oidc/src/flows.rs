@@ -27,6 +27,8 @@ use crate::{Account, OidcError, Provider};
 
 /// RFC 7636, section 4.1.
 const VERIFIER_BYTES: RangeInclusive<usize> = 43..=128;
+/// Not 0, which some providers turn into `prompt=login`, and then lose in the device flow.
+const FRESH_MAX_AGE: &str = "1";
 const MAX_INTERVAL_S: u64 = 60;
 const MAX_REFRESH_TOKEN_BYTES: usize = 16 * 1024;
 
@@ -118,7 +120,7 @@ impl Provider {
             request = request.add_extra_param(name, value);
         }
         if fresh {
-            request = request.add_extra_param("max_age", "0");
+            request = request.add_extra_param("max_age", FRESH_MAX_AGE);
         }
         let (url, state) = request.url();
         if !is_confidential(&url) {
@@ -162,7 +164,7 @@ impl Provider {
             .map_err(|_| OidcError::Refused("it does not offer the device flow".into()))?;
         let mut request = request.add_scopes(self.scopes());
         if fresh {
-            request = request.add_extra_param("max_age", "0");
+            request = request.add_extra_param("max_age", FRESH_MAX_AGE);
         }
         let given: StandardDeviceAuthorizationResponse =
             request.request_async(&self.http).await.map_err(failed)?;
