@@ -79,8 +79,8 @@ fn a_sample_that_is_under_way_gives_way_to_a_command_and_leaves_no_gap() {
     rig.instrument.panel().read_hangs = false;
     assert_eq!(rig.send(&rig.write(3.0)).status, Status::Completed);
     assert_eq!(rig.world.borrow().lingering_calls(), 0);
-    // It is the command's reading from before it acted.
-    assert_eq!(levels(&rig), json!([0.0]));
+    // The write has read the sample's fields along with its own, once it had acted.
+    assert_eq!(levels(&rig), json!([3.0]));
 }
 
 #[test]

@@ -65,7 +65,7 @@ fn a_receipt_tells_what_was_read_from_what_was_carried_and_hashes_both() {
     rig.instrument.panel().state["doses"] = 7.into();
     let (receipt, _) = write(&rig, 1.0);
     let origin = receipt.vendor.fabric;
-    assert_eq!(json!(origin.state), json!({"main": {"level": 1.0}}));
+    assert_eq!(json!(origin.state), json!({"main": {"level": 1}}));
     let carried = origin.carried.unwrap();
     let rest = json!({"main": {"doses": 0, "on": false, "ready": true}});
     assert_eq!(json!(carried.state), rest);
