@@ -33,6 +33,10 @@ def eventually(probe: Callable[[], T]) -> T:
     return value
 
 
+def new_id() -> str:
+    return "0" + "".join(secrets.choice("0123456789ABCDEFGHJKMNPQRSTVWXYZ") for _ in range(25))
+
+
 def http(url: str, body: Any = None, token: str | None = None) -> tuple[int, Any, Any]:
     """The status, the headers and the JSON of the answer."""
     headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
@@ -103,7 +107,7 @@ class Caller:
 
     def write(self, session: str, label: str) -> dict[str, Any]:
         params = {"resource_id": "main", "patch": {"label": label}, "deadline_ms": 60_000}
-        return self.call("mhs.resource.write", session_id=session, **params)
+        return self.call("mhs.resource.write", session_id=session, command_id=new_id(), **params)
 
 
 class _StayAtProvider(urllib.request.HTTPRedirectHandler):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from signing_in import PATIENCE_S, RECHECK_S, REGISTER, Caller, eventually, refusal
+from signing_in import PATIENCE_S, RECHECK_S, REGISTER, Caller, eventually, new_id, refusal
 
 GROUP = "sign_in"
 SDK = Path(__file__).parents[2] / "sdk/python/src"
@@ -20,7 +20,7 @@ WAIT = {"name": "wait", "delay_ms": 3_600_000}
 def submit(caller, *steps):
     plan = NIGHT | {"step": steps}
     params = {"session_id": caller.session(), "plan": plan, "deadline_ms": 1}
-    return caller.call("mhs.composition.run", **params)["command_id"]
+    return caller.call("mhs.composition.run", command_id=new_id(), **params)["command_id"]
 
 
 def plan_state(lab, plan):
