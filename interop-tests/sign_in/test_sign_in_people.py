@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,14 @@ def submit(caller, *steps):
     plan = NIGHT | {"step": steps}
     params = {"session_id": caller.session(), "plan": plan, "deadline_ms": 1}
     return caller.call("mhs.composition.run", command_id=new_id(), **params)["command_id"]
+
+
+def seen_by_python(terminal):
+    script = "import labfabric; print(labfabric.connect().call('mhs.hello')['x-fabric']['principal']['id'])"
+    environment = terminal.environment | {"PYTHONPATH": str(SDK)}
+    return subprocess.check_output(
+        [sys.executable, "-c", script], env=environment, text=True
+    ).strip()
 
 
 def plan_state(lab, plan):
@@ -43,10 +52,7 @@ def test_login_remembers_the_facility_for_commands_python_and_mcp(lab, provider,
     assert receipt["principal"]["x-meta"]["person"] == person
     assert terminal.json("tokens", "list")
 
-    script = "import labfabric; print(labfabric.connect().call('mhs.hello')['x-fabric']['principal']['id'])"
-    environment = terminal.environment | {"PYTHONPATH": str(SDK)}
-    said = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert said.strip() == principal["id"]
+    assert seen_by_python(terminal) == principal["id"]
 
     greeting = {
         "protocolVersion": "2025-11-25",
@@ -97,6 +103,40 @@ def test_login_says_why_it_failed_and_takes_a_token_too(lab, provider, terminal)
     terminal.file.write_text("{")
     code, said = terminal.run("devices")
     assert (code, "is not as `labfabric login` wrote it" in said) == (2, True), said
+
+
+def test_login_remembers_the_ca(lab, terminal, tmp_path, start):
+    new = [
+        "openssl",
+        "req",
+        "-x509",
+        "-nodes",
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+    ]
+    ca, api = (
+        ["-keyout", f"{it}.key", "-out", f"{it}.pem", "-subj", f"/CN={it}"] for it in ["ca", "api"]
+    )
+    api += ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1"]
+    api += ["-addext", "basicConstraints=CA:FALSE"]
+    for own in [[*ca, "-addext", "keyUsage=keyCertSign"], api]:
+        subprocess.run(new + own, cwd=tmp_path, check=True, capture_output=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    tls = f"cert={tmp_path}/api.pem,key={tmp_path}/api.key,verify=0"
+    proxy = f"OPENSSL-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork,{tls}"
+    log = start("proxy", "socat", "-d", "-d", proxy, lab.url.replace("http://", "TCP:"))
+    eventually(lambda: "listening on" in log.read_text())
+
+    token = ["--token-file", lab.layout["token_files"]["viewer"]]
+    terminal.json(
+        "login", "-e", f"https://127.0.0.1:{port}", "--ca-file", f"{tmp_path}/ca.pem", *token
+    )
+    (tmp_path / "ca.pem").unlink()
+    assert terminal.json("devices")
+    assert seen_by_python(terminal) == "service:viewer"
 
 
 def test_a_person_signs_in_to_the_console(lab, provider):
@@ -188,7 +228,8 @@ def test_work_outlasts_the_providers_tokens_and_ends_with_a_group(lab, provider)
         refused = refusal(people[who].at(lab.urls[1]).principal)
         assert (refused.status, refused.reason) == (401, "token_revoked"), who
     lost = people["loses optics"]
-    assert refusal(lambda: lost.write(sessions["loses optics"], "x")).code.startswith("MHS.AUTH.")
+    refused = refusal(lambda: lost.write(sessions["loses optics"], "x"))
+    assert refused.code == "MHS.SESSION.CAPABILITY_NOT_GRANTED"
     changes = eventually(lambda: lab.acts_of(lost.principal()["id"], "groups_changed"))
     assert [it["x-vendor"]["fabric"]["input"]["groups"] for it in changes] == [["group:lab"]]
 
@@ -224,6 +265,7 @@ def test_a_provider_that_hangs_holds_up_no_stop_and_no_work(lab, provider, termi
         assert worker.write(session, "going on")["status"] == "completed"
 
         # Any other call of this person's would wait for the provider, and then fail.
+        assert terminal.json("hello")
         code, said = terminal.run("estop", "--device", "register")
         assert (code, "stopped: b1/register" in said) == (0, True), said
         stop = host.tool("mhs__estop", device_id="b1/register", reason="a leak")

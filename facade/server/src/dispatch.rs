@@ -161,7 +161,8 @@ impl Dispatcher {
     ) -> Result<Cow<'a, Arrival>, MhsError> {
         let makes_safer = |method| {
             let call = Call::new(self, arrival, request.params.clone());
-            methods::only_makes_safer(method, &call)
+            // The console shows its stop button only after a greeting.
+            method == MethodId::Hello || methods::only_makes_safer(method, &call)
         };
         match &arrival.caller.standing {
             Standing::Current | Standing::Unconfirmed => {}

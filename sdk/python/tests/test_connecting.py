@@ -1,10 +1,14 @@
 import hashlib
+import json
+import os
+import pathlib
 import pickle
 import ssl
 import subprocess
 
 import labfabric
 import pytest
+from labfabric import settings
 from stand_in import result
 
 
@@ -78,3 +82,22 @@ def test_an_artifact_must_match_its_digest(stand_in):
         pytest.raises(labfabric.MhsError, match="CHAIN_BROKEN"),
     ):
         client.artifact("mhs://f/b1/camera", digest)
+
+
+def test_a_remembered_token_goes_only_to_the_remembered_addresses():
+    file = pathlib.Path(os.environ["LABFABRIC_LOGIN"])
+    urls = ["https://c1.example:7400", "https://c2.example:7400"]
+    file.write_text(json.dumps({"version": 1, "endpoints": urls, "token": "a", "ca_file": "/ca"}))
+
+    def chosen(*urls, token=None):
+        return settings.connection(urls, token, None, None)
+
+    assert chosen() == settings.Connection(urls, "a", "/ca")
+    assert chosen(f"{urls[1]}/", token="b") == settings.Connection(urls[1:], "b", "/ca")
+    mixed = chosen(urls[0], "https://other.example")
+    assert (mixed.token, mixed.ca_file) == (None, None)
+
+    file.write_text("{")
+    assert chosen(urls[0], token="b").token == "b"
+    with pytest.raises(labfabric.MhsError, match="labfabric login"):
+        chosen()
