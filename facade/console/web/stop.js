@@ -102,7 +102,8 @@ function accountOf(latest, view, isLive) {
   if (doubtful.length) return { tone: "bad", headline: URGE, detail: `No safe state from ${names(doubtful)}. ${receipt ? "" : faultOf(latest)}` };
   // Only the receipt can speak for the devices that this token does not see.
   const seesAll = present && present.devices.size > 0 && present.cluster.benches.every((bench) => bench.hidden_devices === 0);
-  if (receipt?.status !== "completed" && !seesAll) return { tone: "bad", headline: URGE, detail: faultOf(latest) };
+  const namesAllFaults = receipt?.status === "completed" || stoppedBy(receipt).some((it) => !it.safe_state_achieved);
+  if (!namesAllFaults && !seesAll) return { tone: "bad", headline: URGE, detail: faultOf(latest) };
   if (!isLive) return { tone: "warn", headline: "The state is not known.", detail: `The stop was confirmed at ${clock(at)}, and there is no contact now.` };
   if (!present) return { tone: "note", headline: `Stop confirmed at ${clock(at)}.` };
 
