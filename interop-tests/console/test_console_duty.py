@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from console_lab import Caller, Lab, device_id, eventually
+from console_lab import Lab, device_id, eventually
 from console_pages import (
     apply,
     button,
@@ -125,11 +125,17 @@ def test_looking_at_r3_hardware_takes_no_responsibility_and_leaving_starves_its_
 
         field(form(page, "Settings"), "enabled").select_option(label="true")
         button(page, "Ask for approval").click()
-        (asked,) = eventually(lambda: own.operator.call("x-fabric.approvals.list")["approvals"])
-        second = Caller(own.url, (tmp_path / "lab/second-operator.token").read_text().strip())
-        second.call("x-fabric.approvals.decide", approval_id=asked["approval_id"], approve=True)
+        second = (tmp_path / "lab/second-operator.token").read_text().strip()
+        inbox = open_page(f"{own.url}/#token={second}")
+        go(inbox, "Inbox")
+        expect(inbox.get_by_role("article")).to_contain_text("R3")
+        button(inbox, "Approve").click()
         expect(form(page, "Settings")).to_contain_text("Completed enabled true")
         assert len(supervisions()) == 1
+        # It is fed three times in its period, so it has now outlasted one.
+        for _ in range(4):
+            page.wait_for_event("request", lambda it: "heartbeat" in (it.post_data or ""))
+        assert own.operator.state("b1/mains")["enabled"] is True
         go(page, "Overview")
         eventually(lambda: own.operator.state("b1/mains")["enabled"] is False)
 

@@ -84,7 +84,9 @@ const post = (url, body, init) =>
 
 /** @type {(body: object, options: Options) => Promise<{text: string, answer: any}>} */
 async function exchange(body, { lane = "usual", patienceMs = PATIENCE_MS, keepalive, url: other }) {
-  const [url, givenUp] = other ? [other, []] : [member.value.url, [untilGivenUp()]];
+  const url = other ?? member.value.url;
+  // A call that waits for a silent member holds up what follows it. An urgent one holds up nothing, and may yet get through.
+  const givenUp = lane === "urgent" ? [] : [untilGivenUp()];
   let status = 0;
   const send = async () => {
     if (!other && isMemberInDoubt()) await recognise(url);
@@ -111,7 +113,7 @@ export async function call(method, params, options = {}) {
 }
 
 /**
- * An urgent call that acts once however often it is sent. If the present member is slow or fails,
+ * An urgent call that does no harm if it acts twice. If the present member is slow or fails,
  * it goes to all the others too, and the first result counts.
  * @type {<M extends Method>(method: M, params: Params<M>, patienceMs: number) => Promise<Result<M>>}
  */

@@ -40,7 +40,7 @@ function grouped(entries) {
   /** @type {Map<string, string[]>} */
   const groups = new Map();
   for (const [id, text] of entries) groups.set(text, [...(groups.get(text) ?? []), pathOf(id)]);
-  return [...groups].map(([text, paths]) => ({ text, paths: paths.sort(naturally) }));
+  return [...groups].map(([text, paths]) => ({ text, paths: [...new Set(paths)].sort(naturally) }));
 }
 
 /** @type {(status: Safety) => [string, string][]} */
