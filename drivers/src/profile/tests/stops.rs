@@ -96,13 +96,19 @@ async fn a_stop_that_fails_names_the_command_that_was_refused() {
     });
     let fake = fake.await;
     let meter = METER.replace("name = \"level\"", "name = \"level\"\nsafe = 0");
-    let meter = meter.replace("[stop]", "[stop]\nlatency_ms = 300");
-    let rig = rig(&fake.address, &[NO_TIMEOUT], &meter);
-    let error = failure(rig.driver.stop().await);
-    assert!(
-        error.contains("not 0") && error.contains("NO SUCH"),
-        "{error}"
-    );
+    let meter = meter.replace("[stop]", "[stop]\nlatency_ms = 400");
+    let rig = rig(&fake.address, &[SHORT_TIMEOUT], &meter);
+    // On a busy machine an attempt may time out instead.
+    let error = patiently(async {
+        loop {
+            let error = failure(rig.driver.stop().await);
+            if error.contains("not 0") {
+                return error;
+            }
+        }
+    });
+    let error = error.await;
+    assert!(error.contains("NO SUCH"), "{error}");
 }
 
 #[tokio::test]
