@@ -159,8 +159,8 @@ def lab(start: Callable[..., Path], tmp_path: Path) -> Iterator[Lab]:
 
 
 def test_openssl_issues_the_stamps_and_verifies_those_in_an_export(lab: Lab) -> None:
-    assert "https://" in lab.set_authority(url="tsa.example", code=2)
-    assert "password" in lab.set_authority(url="http://me:secret@127.0.0.1:1", code=2)
+    assert "https://" in lab.set_authority(url="tsa.example", code=1)
+    assert "password" in lab.set_authority(url="http://me:secret@127.0.0.1:1", code=1)
     lab.set_authority()
     lab.run("write b1/register value=1")
     by_rsa = lab.until_stamped()
