@@ -47,7 +47,8 @@ def test_a_command_whose_close_is_lost_says_that_it_may_not_stay_on(lab, visit):
     expect(form(page, "Settings")).to_contain_text("It may not stay on")
     expect(card(page, "Output")).to_contain_text("It goes off in")
     button(page, "Go to safe state").click()
-    eventually(lambda: output_of(lab, "b2/psu") is None)
+    expect(card(page, "Output")).to_contain_text("Off.")
+    assert output_of(lab, "b2/psu") is None
 
 
 def test_a_plan_keeps_its_output_on_with_no_countdown(lab, visit):
@@ -65,8 +66,10 @@ def test_a_plan_keeps_its_output_on_with_no_countdown(lab, visit):
 
 
 def test_a_safe_state_that_is_not_confirmed_needs_attention(lab, visit):
+    on = {"resource_id": "output", "patch": {"enabled": True}}
+    lab.agent.act("mhs.resource.write", lab.agent.session("b1/psu"), **on)
     page = visit("device/b1/psu")
-    switch_on(page)
+    expect(card(page, "Output")).to_contain_text("owned by agent:demo")
     with lab.frozen("instruments"):
         button(page, "Go to safe state").click()
         expect(card(page, "Output")).to_contain_text("was ordered off, which is NOT confirmed")

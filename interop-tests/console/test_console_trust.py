@@ -34,7 +34,7 @@ def test_the_link_of_up_signs_in_and_leaves_no_token_in_the_address(tmp_path, op
         finally:
             up.terminate()
     kept = [*tmp_path.glob("*/log"), *tmp_path.glob("*.token"), tmp_path / "facility.json"]
-    assert len(kept) == 6 and not any(token in file.read_text() for file in kept)
+    assert len(kept) == 7 and not any(token in file.read_text() for file in kept)
 
 
 def test_up_writes_no_token_to_a_file(tmp_path, start):
