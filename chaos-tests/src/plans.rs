@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use fabric_node_core::DAMAGED;
 use fabric_plan::{PlanId, VERSION};
 use fabric_schemas::{Code, MhsError};
 use fastrand::Rng;
@@ -216,7 +215,8 @@ async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Re
             job.resolve_unknowns(via, device).await;
         }
         // A bench that has recovered from damage takes no step of a plan that is older than that.
-        let is_too_old = |it: &MhsError| it.code == Code::OutcomeUnknown && it.has_reason(DAMAGED);
+        let is_too_old =
+            |it: &MhsError| it.code == Code::OutcomeUnknown && it.has_reason(MhsError::DAMAGED);
         if decided.error().is_some_and(is_too_old) {
             call(Request::CancelPlan(plan.id)).await;
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use fabric_evidence::Genesis;
 use fabric_node_core::{Continuity, Entry, Filing, Intent, JournalReply, Query, Recorded};
-use fabric_node_core::{DAMAGED, Recovered, RequestId, Write};
+use fabric_node_core::{Recovered, RequestId, Write};
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError, OperationId, RawJson, Timestamp, json};
@@ -256,7 +256,7 @@ impl Disk {
                 let made_at = Timestamp::from_ms((command.as_u128() >> 80) as u64);
                 if found.is_none() && made_at <= self.damaged_at {
                     let doubt = MhsError::new(Code::OutcomeUnknown, "damage may have taken it")
-                        .reason(DAMAGED);
+                        .reason(MhsError::DAMAGED);
                     return JournalReply::Found(Err(doubt));
                 }
                 found
