@@ -54,7 +54,7 @@ fn approve(lab: &Lab, by: &str, id: &str) -> Finished {
 fn takes_two(lab: &Lab, line: &str) {
     let waiting = printed(with(lab, FIRST, &format!("{line} --json")), 1);
     let id = waiting["error"]["data"]["approval_id"].as_str().unwrap();
-    approve(lab, "double.token", id).assert_failed(1, "own request");
+    approve(lab, "double.token", id).assert_failed(4, "own request");
     approve(lab, SECOND, id).success();
     with(lab, FIRST, line).success();
 }
@@ -82,7 +82,7 @@ fn one_operator_cannot_pass_as_two() {
     // A person's request needs another person. An agent's needs any, its issuer too.
     let (id, collect) = ask(&human);
     for token in doubles.into_iter().chain([FIRST]) {
-        approve(&lab, token, &id).assert_failed(1, "both count as operator:local");
+        approve(&lab, token, &id).assert_failed(4, "both count as operator:local");
     }
     assert_shows(with(&lab, FIRST, "approvals list"), 0, &["not by you"]);
     approve(&lab, SECOND, &id).success();
@@ -95,7 +95,7 @@ fn one_operator_cannot_pass_as_two() {
     let (id, collect) = ask(&own_agent);
     approve(&lab, FIRST, &id).success();
     for token in doubles {
-        approve(&lab, token, &id).assert_failed(1, "another person must too");
+        approve(&lab, token, &id).assert_failed(4, "another person must too");
     }
     assert_eq!(collect().unwrap_err().code, Code::ApprovalRequired);
     approve(&lab, SECOND, &id).success();
@@ -108,7 +108,7 @@ fn one_operator_cannot_pass_as_two() {
     let mut other = labfabric(&["init", "--facility", "demo", "--dir", "other"]);
     run(other.current_dir(&lab.scratch)).success();
     let add = |key: &str| format!("people add operator:new --root-key {key}/root.key");
-    with(&lab, FIRST, &add("other")).assert_failed(1, "root key did not sign");
+    with(&lab, FIRST, &add("other")).assert_failed(4, "root key did not sign");
     keep_token(&lab, "lab/viewer.token", &add("lab"), "new.token");
     let (id, collect) = ask(&own_agent);
     approve(&lab, FIRST, &id).success();
@@ -144,7 +144,7 @@ fn a_run_is_signed_as_it_stands_and_its_report_and_the_verifier_say_so() {
         seen["covers"]["digest"].as_str().unwrap()
     );
     with(&lab, FIRST, &stale).assert_failed(1, "now give the digest");
-    agent(&lab, sign).assert_failed(1, "only a person signs");
+    agent(&lab, sign).assert_failed(4, "only a person signs");
     with(&lab, FIRST, "sign --label run=8 --as review").assert_failed(1, "has no receipt");
     let first = printed(with(&lab, FIRST, &format!("{sign} --json")), 0);
     let second = printed(

@@ -145,7 +145,8 @@ impl Handler<SignRun> for Searches {
         // Scopes are how a person lends a token to a program.
         if !caller.principal.is_person() || caller.credential().scopes.is_some() {
             let message = "only a person signs, and with a token that has no scopes";
-            return Err(MhsError::new(Code::Forbidden, message).reason("person_required"));
+            let error = MhsError::new(Code::Forbidden, message).reason("person_required");
+            return Err(error.remedy("Have the person who answers for the run sign it."));
         }
         let run = self.signatures(caller, labels.clone()).await?;
         let Some(covers) = run.covers else {
