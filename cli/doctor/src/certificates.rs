@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabric_config::{ApiConfig, TlsConfig};
 use fabric_schemas::Timestamp;
 use fabric_server::Tls;
-use fabric_trust::Identity;
+use fabric_trust::{Authority, Identity};
 
 use crate::finding::{Check, Finding};
 use crate::process::Process;
@@ -36,6 +36,12 @@ pub fn check(process: &Process, now: Timestamp) -> Vec<Finding> {
         ),
         Err(error) => CHECK.problem(error, "Check too that doctor runs as the process's user."),
     }];
+    if Authority::load(process.data_dir()).is_ok_and(|it| it.is_some_and(|key| key.is_root())) {
+        findings.push(CHECK.warning(
+            "this member holds the root key, so its theft could not be undone, and backups are not encrypted",
+            "Run `labfabric ca rotate` once with --take-from and its data folder; see docs/keys.md.",
+        ));
+    }
     let secrets = SECRETS.map(|name| process.data_dir().join(name));
     findings.extend(secrets.iter().filter_map(|path| check_secret(path)));
     if let Some(api) = process.member().map(|member| &member.api) {

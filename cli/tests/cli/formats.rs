@@ -98,10 +98,17 @@ fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
     );
     assert!(holders().contains("./plain") && holders().contains("./lab/c1/data/"));
     operator("ca rotate --root-key root.key --reason moved").assert_failed(2, "--take-from");
+    let warns = || {
+        operator("doctor --config lab/c1/control.toml")
+            .stdout
+            .contains("holds the root key")
+    };
+    assert!(warns());
     let step = "ca rotate --root-key root.key --take-from data --reason root-key-moved";
     for _resumed in [false, true] {
         operator(&step.replace("data", "lab/c1/data")).success();
     }
+    assert!(!warns());
     operator("backup --out later.backup").success();
     let mut holders: Vec<_> = holders().lines().map(str::to_owned).collect();
     holders.sort();

@@ -120,6 +120,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.benches.retire", json!({"name": "b8", "reason": "a test"}), operators(NO_DEVICE)),
         ("x-fabric.benches.recover", json!({"name": "b1", "reason": "a test"}), OPERATORS),
         ("x-fabric.bench.reload", json!({}), operators("MHS.PROTOCOL.METHOD_NOT_FOUND")),
+        ("x-fabric.ca.rotate", json!({"certificate_pem": "", "key_pem": "", "reason": "a test"}), operators(NO_SUCH)),
         ("x-fabric.settings.get", json!({}), ANYONE),
         ("x-fabric.settings.set", json!({}), OPERATORS),
         ("x-fabric.time.set", json!({"time": "2020-01-01T00:00:00Z", "reason": "a test"}), operators(NO_SUCH)),

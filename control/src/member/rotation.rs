@@ -37,6 +37,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const PROVE_WITHIN: Duration = Duration::from_secs(15);
 /// For a member to do a step, with its benches.
 const STEP_WITHIN: Duration = Duration::from_secs(20);
+const RELINK_WITHIN: Duration = Duration::from_secs(3);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 /// A key that is dated further ahead would outrank the key of a later restore.
 const MAY_BE_AHEAD: Duration = Duration::from_secs(5);
@@ -146,8 +147,15 @@ impl Rotations {
     }
 
     /// The members on the roster that are in touch, and those that are not.
-    fn divide_members(&self) -> Result<(Vec<Name>, Vec<Name>), MhsError> {
+    async fn divide_members(&self) -> Result<(Vec<Name>, Vec<Name>), MhsError> {
         let state = self.cluster.state();
+        // Whoever is left out must join again, so a link that is down for a moment gets time.
+        let give_up = Instant::now() + RELINK_WITHIN;
+        while Instant::now() < give_up
+            && !(state.roster.members.keys()).all(|it| self.cluster.is_online(it))
+        {
+            sleep(ASK_AGAIN_AFTER).await;
+        }
         let members = state.roster.members.keys().cloned();
         let (present, absent): (Vec<_>, _) = members.partition(|it| self.cluster.is_online(it));
         let voters = state.voters().filter(|it| present.contains(it)).count();
@@ -212,7 +220,7 @@ impl Handler<RotateCa> for Rotations {
         let new = self.read_key(&certificate_pem, &key_pem)?;
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         self.check_date(&new)?;
-        let (present, left_out) = self.divide_members()?;
+        let (present, left_out) = self.divide_members().await?;
         let holder = |name: &Name| KeyHolder {
             name: name.clone(),
             address: self.cluster.peers.address_of(name),

@@ -205,7 +205,7 @@ fn a_checkpoint_exposes_a_cut_and_cannot_be_moved() {
     fs::write(file, checkpoint.to_string()).unwrap();
     operator
         .types("c1", VERIFY)
-        .assert_failed(1, "not a checkpoint that the control member c1 signed");
+        .assert_failed(1, "not a checkpoint that c1 signed");
 }
 
 #[test]
