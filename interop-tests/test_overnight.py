@@ -232,6 +232,8 @@ def test_people_hear_of_the_night_though_the_leader_dies(start, tmp_path, mail, 
     # An address that is put off gets its mail later. That takes four attempts or more, and the
     # others get theirs only once from each leader.
     eventually(lambda: mail.holding("chief@lab.test", "team:receiver"))
+    # Every caller may list that alarm, so it names no address.
+    assert "grey@lab.test" not in lab.run("alarm list --json")
     del smtps.refusals["grey@lab.test"]
     eventually(lambda: smtps.holding("grey@lab.test", "ALARM too-warm"))
     assert 1 <= len(smtps.holding("here@lab.test", "ALARM too-warm")) <= 3
