@@ -38,13 +38,14 @@ function Tile({ id, view }) {
   const [status, summary] = [view.safety.get(id), view.devices.get(id)];
   const [alarms, mode] = [alarmsOf(status), (status ?? summary)?.mode];
   const { tone, word } = alarms[0] ?? { tone: "good", word: "Clear" };
+  const more = alarms.slice(1).filter((alarm) => alarm.tone !== "note").length;
   const user = status?.running?.[0]?.principal ?? status?.output?.principal ?? status?.lease?.principal;
   const title = [summary?.display_name, ...alarms.map((alarm) => alarm.detail)].join("\n");
   return html`
     <a class="tile ${tone}" href=${deviceLink(id)} title=${title}>
       <span class="head"><strong>${pathOf(id).split("/").slice(1).join("/")}</strong> ${mode && html`<${ModeTag} mode=${mode} />`}</span>
       <${MainReading} status=${status} />
-      <span class="state"><${Icon} tone=${tone} /> ${word}${alarms.length > 1 && ` +${alarms.length - 1}`}</span>
+      <span class="state"><${Icon} tone=${tone} /> ${word}${more > 0 && ` +${more}`}</span>
       ${user && html`<span class="user aside">${user}</span>`}
     </a>`;
 }

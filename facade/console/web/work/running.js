@@ -42,8 +42,8 @@ function Operation({ work }) {
       <div>
         <p><${DeviceName} id=${device_id} /> <strong>${title}</strong> ${inBrief(work.input, binding?.input_schema)}</p>
         <p class="aside">
-          <${Badge} tone=${tone}>${word}<//> <${ProgressBar} operation=${operation} />
-          ${" "}${work.plan_id && html`<a href=${planLink(work.plan_id)}>A plan</a> of `}${work.principal} · ${detail}
+          <${Badge} tone=${tone}>${word}<//> ${work.plan_id && html`<a href=${planLink(work.plan_id)}>A plan</a> of `}${work.principal}
+          ${" "}· ${detail} <${ProgressBar} operation=${operation} />
         </p>
       </div>
       ${operation?.cancellable && html`<${Confirm} verb="Cancel" subject=${what} warning=${warning} keep="Let it run" onConfirm=${onConfirm} />`}
