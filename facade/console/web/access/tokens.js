@@ -44,7 +44,7 @@ export function Tokens() {
       principal.kind,
       scopes?.join(", ") || "All that is granted",
       html`<${Badge} tone=${end ? "unknown" : "good"}>${end?.word ?? "Valid"}<//>`,
-      end || expires_at ? html`<${Time} at=${end?.at ?? expires_at} />` : "Never",
+      end || expires_at ? html`<${Time} at=${end?.at ?? expires_at} />` : token.signed_out ? "Signed out" : token.groups ? "With its sign-in" : "Never",
       !end && html`<${Confirm} verb="Revoke" subject="the token of ${principal.id}"
         warning="Its sessions end, with their work, leases and permits.${own}"
         onConfirm=${(/** @type {string | null} */ reason) => revoke(token_id, reason)} />`,
