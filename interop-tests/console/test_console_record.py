@@ -86,7 +86,7 @@ def test_an_agent_needs_a_responsible_person_and_an_approval_for_r3_hardware(
         expect(item).to_have_count(0)
 
         session = own.agent.session("b1/mains")
-        wish = {"capability_id": "cap.internal.configure.v1", "input": {"voltage": 0.5}}
+        wish = {"capability_id": "cap.device.configure.v1", "input": {"voltage": 0.5}}
         with pytest.raises(Refused, match="APPROVAL_REQUIRED"):
             own.agent.call("mhs.safety.permit", session_id=session, **wish)
         expect(item).to_contain_text("voltage 0.5 V")

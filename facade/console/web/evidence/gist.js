@@ -29,18 +29,20 @@ const GISTS = {
   lease_broken: ofLease,
   approval_requested: ({ summary }) => ({ subject: summary }),
   approval_decided: ({ approve, summary, scope }) => ({ title: approve ? "Approved" : "Denied", subject: `for ${scope.principal}: ${summary}` }),
+  safety_permit: ({ scope }) => ({ subject: `for ${actionOf(scope.capability_id).toLowerCase()} on ${pathOf(scope.device_id)}` }),
   composition_run: ({ plan }) => ({ title: "Plan ended", subject: plan.name }),
   plan_decided: ({ decision, step, undo }) => ({ subject: `${decision}, about ${undo ? "the undo of " : ""}the step ${step}` }),
   alarm: ({ event, alarm }) => ({ title: `Alarm ${event}`, subject: event === "raised" ? `${alarm.id}: ${alarm.message}` : alarm.id }),
 };
 
 /** An instrument's own input may have fields of any name, so only these receipts are read by name. */
-export const isFacilitys = (/** @type {Receipt} */ { capability_id }) => /^(x-cap\.labfabric|cap\.internal)\./.test(capability_id);
+export const isFacilitys = (/** @type {Receipt} */ { capability_id, resource_ids }) =>
+  /^(x-cap\.labfabric|cap\.internal)\./.test(capability_id) && !resource_ids?.length;
 
 /** @type {(receipt: Receipt) => Gist} */
-function ofFacility({ capability_id, "x-vendor": { fabric } }) {
+function ofFacility({ capability_id, status, "x-vendor": { fabric } }) {
   const [name, input] = [capability_id.split(".").at(-2) ?? "", fabric.input ?? {}];
-  if (Object.hasOwn(GISTS, name)) return GISTS[name](input);
+  if (Object.hasOwn(GISTS, name) && status !== "rejected") return GISTS[name](input);
   const telling = TELLING.filter((member) => typeof input[member] === "string").map((member) => `${member} ${input[member]}`);
   const device = typeof input.device_id === "string" ? [`on ${pathOf(input.device_id)}`] : [];
   return { subject: [...telling, ...device].join(", ") };
@@ -53,7 +55,7 @@ function ofFacility({ capability_id, "x-vendor": { fabric } }) {
 export function gistOf(receipt, device) {
   const { fabric, reconciles } = receipt["x-vendor"];
   const action = actionOf(receipt.capability_id);
-  if (isFacilitys(receipt) && receipt.status !== "rejected") {
+  if (isFacilitys(receipt)) {
     const { title = action, subject = "" } = ofFacility(receipt);
     return { title, subject, reason: fabric.input?.reason ? quantity(fabric.input.reason) : undefined };
   }

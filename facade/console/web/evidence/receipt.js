@@ -65,7 +65,7 @@ function Account({ receipt }) {
   const labels = Object.entries(fabric.labels ?? {}).map(([key, value]) => `${key}=${value}`);
   const took = ended_at && !reconciles && `${(Date.parse(ended_at) - Date.parse(receipt.accepted_at)).toLocaleString("en")} ms`;
   const { subject, reason } = gistOf(receipt);
-  const isAct = isFacilitys(receipt) && receipt.status !== "rejected";
+  const isAct = isFacilitys(receipt);
   const interventions = interventionsIn(receipt).map((it) => [`${it.verb} by`, html`<${ByWhom} intervention=${it} />`]);
   return html`<${Facts} facts=${[
     ["Device", html`<${DeviceName} id=${receipt.device_id} /> <${ModeTag} mode=${receipt.mode} />`],

@@ -10,7 +10,8 @@ const DEFAULT_PERIOD_MS = 5000;
 const GAP_PERIODS = 3;
 const MAX_EVENTS = 300;
 const ALARM_CLASS = "x-cap.labfabric.alarm.v1";
-const SWITCHES_OFF = /\.(safe_state|estop)\./;
+const READS = ["x-cap.labfabric.read.v1", "cap.sensing.read.v1"];
+const SWITCHES_OFF = ["x-cap.labfabric.safe_state.v1", "cap.internal.safety_estop.v1"];
 
 /**
  * @typedef {import("./view.js").Source} Source
@@ -97,7 +98,7 @@ async function loadEvents(path, times) {
   // Alarms are searched for apart, so that many commands cannot crowd them out.
   const found = await Promise.all([search(conditions, MAX_EVENTS), search({ ...conditions, capability_id: ALARM_CLASS }, MAX_EVENTS)]);
   const hasActed = (/** @type {Receipt} */ it) =>
-    it.status !== "rejected" && !it["x-vendor"].reconciles && (!isFacilitys(it) || SWITCHES_OFF.test(it.capability_id));
+    it.status !== "rejected" && !it["x-vendor"].reconciles && (isFacilitys(it) ? SWITCHES_OFF.includes(it.capability_id) : !READS.includes(it.capability_id));
   return {
     commands: found[0].receipts.filter(hasActed),
     alarms: found[1].receipts.filter((it) => ["raised", "cleared"].includes(it["x-vendor"].fabric.input.event)),
