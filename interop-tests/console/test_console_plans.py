@@ -54,10 +54,11 @@ def cut_short(lab, name, **undo):
     slow = {"volume": 900, "flow_rate": 1, "direction": "forward"}
     plan_id = submit(lab, name, dict(name="dose", device="b1/pump", call=PUMP, input=slow, **undo))
     eventually(lambda: lab.operator.state("b1/pump")["running"])
+    command_id = shown(lab, plan_id)["steps"][0]["command_id"]
+    dose = lab.agent.call(
+        "x-fabric.commands.get", device_id=device_id("b1/pump"), command_id=command_id
+    )
     session = lab.operator.session("b1/pump")
-    (dose,) = lab.operator.call("mhs.operations.list", session_id=session, state="running")[
-        "operations"
-    ]
     lab.operator.call(
         "mhs.operations.cancel", session_id=session, operation_id=dose["operation_id"]
     )

@@ -53,7 +53,7 @@ export function RunData({ run, name, isLive = false }) {
   const restUntil = useRef(0);
   const everyMs = "labels" in run ? LABEL_EVERY_MS : isLive ? PLAN_EVERY_MS : undefined;
   async function look() {
-    if (everyMs) await pause(restUntil.current - Date.now());
+    if (everyMs) await pause(Math.max(0, restUntil.current - Date.now()));
     const began = Date.now();
     const table = await fetchTable(run);
     restUntil.current = Date.now() + (Date.now() - began) * REST_FOR_EACH_MS;
