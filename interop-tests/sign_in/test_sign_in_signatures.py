@@ -6,7 +6,7 @@ import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from signing_in import PATIENCE_S, Caller, Refused, eventually, refusal
+from signing_in import PATIENCE_S, REGISTER, Caller, Refused, eventually, refusal
 
 GROUP = "sign_in"
 LASER = "mhs://demo/b1/laser"
@@ -88,7 +88,7 @@ def test_each_signature_on_the_command_line_takes_a_sign_in(lab, provider, termi
     with fresh_sign_ins(lab):
         approval, collect = ask(agent)
         assert decide(lab.operator, approval) == "sign_in_required"
-        assert terminal.json("approvals", "approve", approval)["state"] == "approved"
+        assert terminal.json("approvals", "approve", approval, login=login)["state"] == "approved"
         (receipt,) = lab.acts_of(person, "approval_decided")
         assert collect()["approvals"][0]["evidence_ref"] == receipt["receipt_id"]
         approved = receipt["x-vendor"]["fabric"]["input"]["signature"]
@@ -108,10 +108,10 @@ def test_each_signature_on_the_command_line_takes_a_sign_in(lab, provider, termi
 
 def test_the_console_asks_for_a_sign_in_to_approve_and_to_sign(lab, provider):
     login, agent = provider.new_account("admins"), lab.holder("agent")
-    person = lab.sign_in(login)
-    session = agent.call("mhs.session.open", labels={"run": login})["session_id"]
-    write = {"device_id": "mhs://demo/b1/register", "resource_id": "main", "patch": {"value": 2}}
-    agent.call("mhs.resource.write", session_id=session, deadline_ms=60_000, **write)
+    person = lab.sign_in(login, fresh=True)
+    labelled = {"x-fabric": {"labels": {"run": login}}}
+    session = agent.call("mhs.session.open", device_ids=[REGISTER], **labelled)["session_id"]
+    agent.write(session, "to be signed")
     expect.set_options(timeout=PATIENCE_S * 1000)
     with fresh_sign_ins(lab), sync_playwright() as playwright:
         assert decide(person, ask(agent)[0]) is None
