@@ -128,8 +128,8 @@ impl fmt::Display for CheckedSignature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let SignedRun { covers, .. } = self.signed;
         let state = match self.state {
-            SignatureState::Matches => "which are unchanged",
-            SignatureState::Differs => "which are NOT those in the record",
+            SignatureState::Matches => "unchanged",
+            SignatureState::Differs => "and does NOT match the record",
             SignatureState::Unchecked => "which could NOT be checked here",
         };
         let receipts = count(covers.receipts, "receipt");

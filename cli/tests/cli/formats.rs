@@ -109,6 +109,9 @@ fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
         operator(&step.replace("data", "lab/c1/data")).success();
     }
     assert!(!warns());
+    operator("people add operator:second --root-key root.key").success();
+    let listed = operator("tokens list --json").success();
+    assert!(listed.contains(r#""holder":{"name":"operator:second"}"#));
     operator("backup --out later.backup").success();
     let mut holders: Vec<_> = holders().lines().map(str::to_owned).collect();
     holders.sort();

@@ -158,7 +158,7 @@ fn a_run_is_signed_as_it_stands_and_its_report_and_the_verifier_say_so() {
     let said = [
         "review by operator:local at",
         "approval by operator:second at",
-        "It covers 2 receipts, which are unchanged, and NOT the 1 receipt since",
+        "It covers 2 receipts, unchanged, and NOT the 1 receipt since",
     ];
     assert_shows(agent(&lab, "sign --label run=7"), 0, &said);
     with(&lab, FIRST, "data --label run=7 --out data.html").success();
