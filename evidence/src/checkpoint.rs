@@ -86,7 +86,7 @@ impl Statement {
 
 impl Checkpoint {
     /// The member or bench under this CA that made it.
-    pub fn signer(&self, ca_pem: &str) -> Result<Name, MhsError> {
+    pub fn signer(&self, ca_pem: &str) -> Result<Certified, MhsError> {
         let (statement, signed) = (&self.statement, &self.signature);
         if statement.checkpoint_version != VERSION {
             let found = statement.checkpoint_version;
@@ -96,11 +96,12 @@ impl Checkpoint {
                 MhsError::new(Code::VersionUnsupported, message).remedy("Use a newer labfabric.")
             );
         }
-        let Certified { name, key, .. } = certified_key(&signed.certificate, ca_pem)?;
-        if !signed.signature.verifies(&key, &Digest::of_json(statement)) {
+        let signer = certified_key(&signed.certificate, ca_pem)?;
+        let (name, key) = (&signer.name, &signer.key);
+        if !signed.signature.verifies(key, &Digest::of_json(statement)) {
             let message = format!("this is not a checkpoint that {name} signed");
             return Err(MhsError::new(Code::SignatureInvalid, message));
         }
-        Ok(name)
+        Ok(signer)
     }
 }

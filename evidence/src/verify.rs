@@ -188,8 +188,12 @@ impl Verifier {
             });
         }
         self.revocations.check()?;
+        if verified.issuance.generation < revoked_before {
+            // The receipts are vouched for, but that key's thief could declare any page the last.
+            (verified.signed_by, verified.end) = (None, End::Unsigned);
+        }
         verified.issuance.revoked_before = revoked_before;
-        (verified.proven, verified.stamps) = self.proofs.finish()?;
+        (verified.proven, verified.stamps) = self.proofs.finish(revoked_before)?;
         verified.gaps = verified.find_gaps();
         verified.partial = !verified.gaps.is_empty();
         verified.witnesses = self.witnesses;
@@ -203,7 +207,7 @@ impl Verifier {
             Some(before) => check_continuity(before, page, start)?,
             None => begin(page, start),
         };
-        self.unmet.retain(|witness| !witness.is_at(start.digest));
+        self.unmet.retain(|witness| !witness.is_at(start));
         let from_genesis = verified.start.seq == 0;
         let mut seals = PageSeals::new(page, &self.bench_heads, from_genesis)?;
         let mut seen = HashSet::new();

@@ -63,6 +63,8 @@ pub(super) struct Proofs {
     unstamped: VecDeque<(Head, Timestamp)>,
     /// Each bench, with the id of a key that has sealed its receipts.
     sealers: BTreeSet<(Name, String)>,
+    /// Each bench's latest checkpoint under the issuing key of each date, which may yet turn out revoked.
+    of_benches: BTreeMap<(Timestamp, Name), Proof>,
 }
 
 impl Proofs {
@@ -132,20 +134,28 @@ impl Proofs {
             // A certificate alone will not do: whoever can issue one could name any key in it.
             if page.passes(&checkpoint.statement)
                 && let Ok(bench) = checkpoint.signer(ca_pem)
-                && self.sealers.contains(&(bench.clone(), key_id))
+                && self.sealers.contains(&(bench.name.clone(), key_id))
             {
-                self.add(checkpoint.statement.proof(ProofKind::Bench, &bench));
+                let proof = checkpoint.statement.proof(ProofKind::Bench, &bench.name);
+                let signer = (bench.issuance.generation, bench.name);
+                self.of_benches.insert(signer, proof);
             }
         }
     }
 
     /// It fails if roots were given and proved nothing, so that no script takes that for success.
-    pub fn finish(self) -> Result<(Vec<Proof>, Stamps), MhsError> {
+    pub fn finish(mut self, revoked_before: Timestamp) -> Result<(Vec<Proof>, Stamps), MhsError> {
         if !self.roots.is_empty() && self.stamps.verified == 0 {
             let why = self.stamps.fault.as_deref().unwrap_or("it holds none");
             let message = format!("no time stamp proves any of it: {why}");
             let remedy = "Name the authority's root, and export the facility's own chain.";
             return Err(MhsError::new(Code::SignatureInvalid, message).remedy(remedy));
+        }
+        // A revoked key's thief can seal true receipts again, and give a checkpoint of them any date.
+        for ((generation, _), proof) in std::mem::take(&mut self.of_benches) {
+            if generation >= revoked_before {
+                self.add(proof);
+            }
         }
         Ok((self.furthest.into_values().collect(), self.stamps))
     }

@@ -1,6 +1,7 @@
 mod ends;
 mod proofs;
 mod record;
+mod revoked;
 mod signatures;
 
 use serde_json::json;

@@ -8,8 +8,8 @@ use fabric_schemas::{Code, Digest, MhsError, ReceiptId, json};
 use serde_json::Value;
 
 use super::{
-    CONTROL_ROLE, Entry, Issuance, Place, Proof, ProofKind, Verified, broken, certified_key,
-    read_receipt, truncated,
+    CONTROL_ROLE, Entry, Issuance, Place, Proof, ProofKind, Verified, broken, read_receipt,
+    truncated,
 };
 use crate::Checkpoint;
 
@@ -73,8 +73,7 @@ impl Witness {
     }
 
     pub fn checkpoint(checkpoint: &Checkpoint, ca_pem: &str) -> Result<Self, MhsError> {
-        let (statement, by) = (&checkpoint.statement, checkpoint.signer(ca_pem)?);
-        let signer = certified_key(&checkpoint.signature.certificate, ca_pem)?;
+        let (statement, signer) = (&checkpoint.statement, checkpoint.signer(ca_pem)?);
         let mut issuance = signer.issuance;
         if signer.role != CONTROL_ROLE {
             // A bench repeats what a member told it, and that may have been under a revoked key.
@@ -83,7 +82,7 @@ impl Witness {
         Ok(Self(WitnessKind::Checkpoint {
             chain: statement.chain,
             head: statement.head,
-            proof: Some(statement.proof(ProofKind::Witness, &by)),
+            proof: Some(statement.proof(ProofKind::Witness, &signer.name)),
             issuance,
         }))
     }
@@ -104,9 +103,10 @@ impl Witness {
         }
     }
 
-    /// Whether this is a checkpoint whose head is `digest`.
-    pub(super) fn is_at(&self, digest: Digest) -> bool {
-        matches!(self.0, WitnessKind::Checkpoint { head, .. } if head.digest == digest)
+    /// Whether this is a checkpoint of `place`. The number counts too: no digest covers it, so a page
+    /// could otherwise number its own additions as receipts that the checkpoint vouches for.
+    pub(super) fn is_at(&self, place: Head) -> bool {
+        matches!(self.0, WitnessKind::Checkpoint { head, .. } if head == place)
     }
 
     fn is_met_by(&self, entry: &Entry, bench_digest: Option<Digest>) -> Result<bool, MhsError> {
@@ -116,7 +116,8 @@ impl Witness {
             digest,
         } = &self.0
         else {
-            return Ok(self.is_at(entry.link.digest));
+            let (seq, digest) = (entry.link.seq, entry.link.digest);
+            return Ok(self.is_at(Head { seq, digest }));
         };
         if *receipt_id != entry.receipt.receipt_id {
             return Ok(false);

@@ -27,6 +27,16 @@ pub fn key(name: &str) -> SigningKey {
     SigningKey::from_bytes(&Digest::of_bytes(name.as_bytes()).0)
 }
 
+fn issue(by: &CertifiedIssuer<'_, KeyPair>, name: &str, role: &str, key: &SigningKey) -> String {
+    let mut params = CertificateParams::default();
+    let subject = &mut params.distinguished_name;
+    subject.push(DnType::CommonName, name);
+    subject.push(DnType::OrganizationalUnitName, role);
+    let der = key.verifying_key().to_public_key_der().unwrap();
+    let public = rcgen::SubjectPublicKeyInfo::from_der(der.as_bytes()).unwrap();
+    params.signed_by(&public, by).unwrap().pem()
+}
+
 impl Record {
     /// Nine receipts: one of the cluster's, one of b1's, one of b2's, three times over.
     pub fn new() -> Self {
@@ -55,14 +65,19 @@ impl Record {
         self.ca.pem()
     }
 
+    /// By the root key itself, which ranks below every issuing key.
     pub fn certify(&self, name: &str, role: &str, key: &SigningKey) -> String {
+        issue(&self.ca, name, role, key)
+    }
+
+    /// By an issuing key of this date.
+    pub fn certify_under(&self, date: Timestamp, name: &str, role: &str) -> String {
         let mut params = CertificateParams::default();
-        let subject = &mut params.distinguished_name;
-        subject.push(DnType::CommonName, name);
-        subject.push(DnType::OrganizationalUnitName, role);
-        let der = key.verifying_key().to_public_key_der().unwrap();
-        let public = rcgen::SubjectPublicKeyInfo::from_der(der.as_bytes()).unwrap();
-        params.signed_by(&public, &self.ca).unwrap().pem()
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.serial_number = Some([date.as_ms().to_be_bytes(), [1; 8]].concat().into());
+        let issuer = CertifiedIssuer::signed_by(params, KeyPair::generate().unwrap(), &self.ca);
+        let issuer = issuer.unwrap();
+        issue(&issuer, name, role, &key(name)) + &issuer.pem()
     }
 
     pub fn receipt(&self, bench: Option<&'static str>) -> Value {
