@@ -104,7 +104,7 @@ impl ResolvesClientCert for OwnCertificate {
 #[derive(Debug)]
 struct Verifier {
     ca: Digest,
-    /// This process's identity. A joiner has none yet.
+    /// This process's identity. A joiner has none yet, and a bench renews its certificate without.
     own: Option<Identity>,
     clock: FacilityClock,
     provider: Arc<CryptoProvider>,
@@ -162,10 +162,13 @@ impl Verifier {
     /// must get its stops even while no quorum can renew its certificate. That certificate counts
     /// for nothing, though: a member serves a bench only if the roster has the key that it proved.
     fn learn_from(&self, certificate: &Certificate, role: Role) -> Result<(), Error> {
-        let own = self.own.as_ref();
+        // Without an identity it cannot tell a revoked key, whose thief could set its clock for good.
+        let Some(own) = &self.own else {
+            return Ok(());
+        };
         let is_revoked = match role {
-            Role::Control => own.is_some_and(|own| !own.accept_member(certificate)),
-            Role::Bench => own.is_some_and(|own| certificate.generation < own.revoked_before()),
+            Role::Control => !own.accept_member(certificate),
+            Role::Bench => certificate.generation < own.revoked_before(),
         };
         match (is_revoked, role) {
             (true, Role::Control) => return Err(CertificateError::Revoked.into()),

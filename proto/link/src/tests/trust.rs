@@ -283,3 +283,14 @@ async fn a_revocation_ends_the_old_keys_open_links_and_spares_those_that_were_pr
     }
     assert!(c2.script.secrets.borrow().values().all(Option::is_none));
 }
+
+#[tokio::test]
+async fn a_bench_takes_no_time_from_whoever_it_asks_for_a_renewal() {
+    let (lab, now) = (Facility::new(), Timestamp::now());
+    lab.clock.observe(now.plus(5 * YEAR));
+    let member = lab.member("c1", seeds(&[])).await;
+    let clock = FacilityClock::new(now);
+    let anonymous = tls::connector(lab.authority.fingerprint(), None, clock.clone()).unwrap();
+    assert!(dial(&anonymous, &member.address).await.is_ok());
+    assert!(clock.now() < now.plus(YEAR));
+}
