@@ -116,10 +116,11 @@ pub fn restore(
         )
         .into());
     }
-    // If the time has been set back, the last restore may be dated later than the last change.
-    // The generation must outrank it, but the facility's time must not return to that date.
+    // If the time has been set back, the key of the founding, or of the last restore or rotation, may
+    // be dated later than the last change. The new key must outrank it, but the facility's time must
+    // not return to that date.
     let facility = state.facility()?;
-    let replaced_at = facility.restored_at.unwrap_or_default();
+    let replaced_at = facility.restored_at.unwrap_or(facility.genesis.created_at);
     let latest = state.time.max(replaced_at).max(facility.revoked_before);
     let generation = Timestamp::now().max(latest.plus(Duration::from_millis(1)));
     // The lost cluster may have begun eras after the backup, and benches remember the latest.
