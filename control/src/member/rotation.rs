@@ -1,8 +1,8 @@
 //! Replaces the issuing key while the facility works.
 //!
-//! 1. The member that is asked sends the key to each member that it is linked to. Each saves it,
-//!    certifies a new key of its own, and proves that to its benches on the links that it has.
-//!    Nothing is refused yet, so an interruption here harms nothing.
+//! 1. The member that is asked ends all join tokens, and sends the key to each member that it is
+//!    linked to. Each saves it, certifies a new key of its own, and proves that to its benches on the
+//!    links that it has. No key is refused yet, so an interruption here harms nothing.
 //! 2. Raft records that earlier keys are revoked. From here on each member finishes by itself.
 //! 3. Each member's certificate now says so. Whoever sees one drops the links that were not proved
 //!    in step 1, and a bench renews its own certificate.
@@ -31,6 +31,7 @@ use crate::keys::Keys;
 use crate::peer::{self, Request};
 
 const CA_ROTATED: &str = "x-cap.labfabric.ca_rotated.v1";
+const JOIN_TOKENS_ENDED: &str = "x-cap.labfabric.join_tokens_ended.v1";
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// For a bench to take note, and to renew its certificate.
@@ -220,6 +221,15 @@ impl Handler<RotateCa> for Rotations {
         let new = self.read_key(&certificate_pem, &key_pem)?;
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         self.check_date(&new)?;
+        // First, or a member's join token would fetch the new key behind the operator's back.
+        let (recorder, by) = (
+            Recorder::new(self.cluster.clone()),
+            &request.caller.principal,
+        );
+        let no_key = Change::Maintenance(Maintenance::Revoke(Timestamp::default()));
+        let input = json!({"reason": reason});
+        (recorder.record(by, no_key, JOIN_TOKENS_ENDED, input)).await?;
+
         let (present, left_out) = self.divide_members().await?;
         let holder = |name: &Name| KeyHolder {
             name: name.clone(),
@@ -239,10 +249,8 @@ impl Handler<RotateCa> for Rotations {
             "left_out": left_out,
             "reason": reason,
         });
-        let recorder = Recorder::new(self.cluster.clone());
-        let receipt = recorder.receipt(&request.caller.principal, CA_ROTATED, input);
         let revoke = Change::Maintenance(Maintenance::Revoke(revoked_before));
-        recorder.commit(revoke, &receipt).await?;
+        recorder.record(by, revoke, CA_ROTATED, input).await?;
 
         let renewed = self
             .at_each(&present, &Request::Revoke(revoked_before))

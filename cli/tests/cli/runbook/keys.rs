@@ -15,6 +15,7 @@ use super::{Operator, acts, copy_folder, write};
 use crate::harness::{Finished, Lab, eventually, rpc};
 
 const ROTATE: &str = "ca rotate --root-key root.key --reason disk-stolen";
+const JOIN_AS_C9: &str = "control --config control.toml --join-token-file c9.join";
 const VERIFY: &str = "evidence verify record.jsonl --trust ca.pem";
 
 impl Operator {
@@ -112,10 +113,7 @@ fn after_a_rotation_a_members_folder_and_a_backup_neither_link_nor_command_nor_s
     // A join token from before would fetch the new key.
     operator.configure_member(&desk.join("control.toml"));
     operator
-        .types(
-            "desk",
-            "control --config control.toml --join-token-file c9.join",
-        )
+        .types("desk", JOIN_AS_C9)
         .assert_failed(1, "did not issue it");
 
     // The copy runs in the member's place, and the bench restarts. Only the bench's disk protects it.
@@ -209,7 +207,10 @@ fn a_rotation_fails_no_command_can_be_resumed_and_tells_whoever_was_away() {
     // A folder in the place of its draft keeps c3 from saving the key.
     let obstacle = operator.lab.dir.join("c3/data/authority.json.new");
     fs::create_dir(&obstacle).unwrap();
-    let (interrupted, resumed) = std::thread::scope(|scope| {
+    let invite = "join-token control c9 > c9.join";
+    operator.types("desk", invite).success();
+    operator.configure_member(&operator.folder("desk").join("control.toml"));
+    let (interrupted, joined, resumed) = std::thread::scope(|scope| {
         let callers = ["c1", "c2", "c3"].into_iter().zip(&done);
         let callers: Vec<_> = callers
             .map(|(member, done)| scope.spawn(move || load(member, done)))
@@ -224,14 +225,17 @@ fn a_rotation_fails_no_command_can_be_resumed_and_tells_whoever_was_away() {
         };
         await_commands();
         let interrupted = operator.rotates();
+        let joined = operator.types("desk", JOIN_AS_C9);
         await_commands();
         fs::remove_dir(&obstacle).unwrap();
         let resumed = operator.rotates();
         await_commands();
         is_over.store(true, Ordering::Relaxed);
-        (interrupted, resumed)
+        (interrupted, joined, resumed)
     });
     interrupted.assert_failed(1, "unfinished at c3");
+    // Some members held the new key by then.
+    joined.assert_failed(1, "did not issue it");
     let date = date_of(&resumed);
     assert!(
         resumed.stderr.contains("the bench b2 was not in touch"),

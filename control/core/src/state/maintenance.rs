@@ -33,7 +33,7 @@ pub enum Maintenance {
     Report(Arc<serde_json::Value>),
     SetTime(Timestamp),
     HandOver(Box<HandOver>),
-    /// Revokes the issuing keys of an earlier date.
+    /// Revokes the issuing keys of an earlier date, and every join token.
     Revoke(Timestamp),
 }
 
@@ -78,11 +78,15 @@ impl State {
             Maintenance::Set(settings) => self.alter_facility(effects)?.settings = settings,
             Maintenance::SetTime(time) => self.set_time(time, effects),
             Maintenance::HandOver(hand_over) => return self.hand_over(*hand_over, effects),
-            Maintenance::Revoke(date) if date <= self.facility()?.revoked_before => {
+            Maintenance::Revoke(date)
+                if date <= self.facility()?.revoked_before
+                    && self.roster.invitations.is_empty() =>
+            {
                 return Ok(Outcome::Unchanged);
             }
             Maintenance::Revoke(date) => {
-                self.alter_facility(effects)?.revoked_before = date;
+                let facility = self.alter_facility(effects)?;
+                facility.revoked_before = facility.revoked_before.max(date);
                 // A member's join token would fetch the new key, and a thief may have made one.
                 Arc::make_mut(&mut self.roster).invitations.clear();
                 effects.changed.insert(RowKey::Roster);
