@@ -58,10 +58,8 @@ def cut_short(lab, name, **undo):
     dose = lab.agent.call(
         "x-fabric.commands.get", device_id=device_id("b1/pump"), command_id=command_id
     )
-    session = lab.operator.session("b1/pump")
-    lab.operator.call(
-        "mhs.operations.cancel", session_id=session, operation_id=dose["operation_id"]
-    )
+    cancel = {"operation_id": dose["operation_id"], "deadline_ms": 60_000}
+    lab.operator.call("mhs.operations.cancel", session_id=lab.operator.session("b1/pump"), **cancel)
     return plan_id
 
 

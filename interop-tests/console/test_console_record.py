@@ -111,7 +111,8 @@ def test_receipts_have_units_zones_subjects_and_who_intervened_when_and_why(lab,
     slow = {"capability_id": PUMP, "input": DOSE | {"flow_rate": 1, "volume": 77}}
     dose = lab.agent.act("mhs.command", lab.agent.session("b2/pump"), deadline_ms=500, **slow)
     cancel = {"operation_id": dose["operation_id"], "x-fabric": {"reason": "it leaks"}}
-    lab.operator.call("mhs.operations.cancel", session_id=lab.operator.session("b2/pump"), **cancel)
+    session = lab.operator.session("b2/pump")
+    lab.operator.call("mhs.operations.cancel", session_id=session, deadline_ms=60_000, **cancel)
     eventually(lambda: lab.operator.receipts("b2/pump")[0]["status"] == "cancelled")
     principal = {"id": "human:visitor", "kind": "human"}
     token_id = lab.operator.call("x-fabric.tokens.create", principal=principal)["token_id"]
