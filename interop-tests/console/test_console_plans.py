@@ -81,6 +81,7 @@ def test_a_question_about_an_undo_shows_what_would_be_sent(lab, visit):
     expect(item).to_contain_text("Should the undo of the step dose be sent?")
     expect(item).to_contain_text('direction "reverse"')
     expect(item).to_contain_text("volume 900 µL")
+    expect(item).to_contain_text("Done so fardispensed_volume")
     expect(item).not_to_contain_text("Runs the step again")
     expect(form(item, "Answer").get_by_role("button")).to_have_text(
         ["Send the undo", "Leave it", "Halt"]
@@ -191,7 +192,7 @@ def test_a_plan_is_checked_run_followed_and_downloaded(lab, visit, tmp_path):
         button(page, "Download CSV").click()
     assert download.value.suggested_filename.endswith("-partial.csv")
     button(page, "I have done it").click()
-    expect(card(page, "Progress")).to_contain_text("Every step completed")
+    expect(card(page, "Progress")).to_contain_text("It ran to its end")
     expect(plot).to_have_accessible_name("look.voltage against level, 5 points")
     expect(card(page, "Data").locator("figcaption").first).to_contain_text("1 V at 1")
 

@@ -5,7 +5,6 @@ import { rounded } from "./text.js";
 import { useLayoutEffect, useRef } from "./vendor/hooks.js";
 import uPlot from "./vendor/uplot.js";
 
-const HEIGHT_PX = 220;
 const FONT_PX = 11;
 const COLOURS = 6;
 const DAY_S = 86_400;
@@ -27,6 +26,7 @@ const MIN_DRAG_PX = 8;
  * @property {uPlot.AlignedData} data Null breaks a line. Times are in seconds.
  * @property {Trace[]} traces
  * @property {[number, number]} [times] Makes the bottom axis one of time, over this range.
+ * @property {boolean} [isFlag] Its values are false and true, so it needs little height.
  * @property {number[]} [levels] Values that the side axis must reach.
  * @property {Rule[]} [rules]
  * @property {Span[]} [spans]
@@ -120,9 +120,9 @@ function padded(low, high, levels = []) {
   return [least - margin, most + margin];
 }
 
-/** @type {(width: number, latest: {current: Props}) => uPlot.Options} */
-function options(width, latest) {
-  const { traces, times, onZoom } = latest.current;
+/** @type {(size: {width: number, height: number}, latest: {current: Props}) => uPlot.Options} */
+function options(size, latest) {
+  const { traces, times, isFlag, onZoom } = latest.current;
   /** @type {uPlot.Axis} */
   const axis = {
     stroke: () => css("--muted"),
@@ -147,8 +147,7 @@ function options(width, latest) {
     style === "high" ? [{ series: /** @type {[number, number]} */ ([index + 1, index]), fill: () => `${css(`--${seriesClass(colour)}`)}33` }] : [],
   );
   return {
-    width,
-    height: HEIGHT_PX,
+    ...size,
     padding: [10, 18, 0, 0],
     legend: { show: false },
     cursor: {
@@ -165,12 +164,12 @@ function options(width, latest) {
       setSelect: [zoom],
     },
     scales: {
-      x: { time: Boolean(times), range: (_, low, high) => latest.current.times ?? padded(low, high) },
+      x: { time: Boolean(times), range: ({ data: [across] }) => latest.current.times ?? padded(across[0] ?? null, across[across.length - 1] ?? null) },
       y: { range: (_, low, high) => padded(low, high, latest.current.levels) },
     },
     axes: [
       times ? { ...axis, size: 40, space: 80, values: timeLabels } : { ...axis, size: 26, space: 64 },
-      { ...axis, size: 56, space: 30 },
+      { ...axis, size: 56, space: 30, ...(isFlag && { splits: [0, 1], values: () => ["false", "true"] }) },
     ],
     series: [{}, ...traces.map(seriesOf)],
     bands,
@@ -184,8 +183,9 @@ export function Chart(props) {
   latest.current = props;
   useLayoutEffect(() => {
     const element = /** @type {HTMLElement} */ (place.current);
-    const made = (plot.current = new uPlot(options(element.clientWidth, latest), props.data, element));
-    const sizes = new ResizeObserver(() => made.setSize({ width: element.clientWidth, height: HEIGHT_PX }));
+    const size = () => ({ width: element.clientWidth, height: element.clientHeight });
+    const made = (plot.current = new uPlot(options(size(), latest), props.data, element));
+    const sizes = new ResizeObserver(() => made.setSize(size()));
     const [scheme, repaint] = [matchMedia("(prefers-color-scheme: dark)"), () => made.redraw()];
     sizes.observe(element);
     scheme.addEventListener("change", repaint);
@@ -196,5 +196,5 @@ export function Chart(props) {
     };
   }, [JSON.stringify(props.traces)]);
   useLayoutEffect(() => plot.current?.setData(props.data), [props.data, String(props.levels)]);
-  return html`<div class="chart" role="img" aria-label=${props.label} ref=${place} />`;
+  return html`<div class="chart ${props.isFlag ? "flag" : ""}" role="img" aria-label=${props.label} ref=${place} />`;
 }

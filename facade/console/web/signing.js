@@ -73,8 +73,10 @@ export function SignOff({ run }) {
       ${covers && html`<${Facts} facts=${[["Receipts", `${covers.receipts}`], ["Digest", html`<code>${covers.digest}</code>`]]} />`}
       ${covers && me().isPerson && html`
         <${Form} label="Sign this run" onSend=${sign}>
-          <${Field} name="meaning" label="Meaning" options=${MEANINGS.map((it) => [it, words(it)])} />
-          <${Reason} />
+          <div class="fields">
+            <${Field} name="meaning" label="Meaning" options=${MEANINGS.map((it) => [it, words(it)])} />
+            <${Reason} />
+          </div>
           <div class="buttons"><button class="primary">Sign</button></div>
         <//>`}
     <//>`;

@@ -87,7 +87,7 @@ export function AlarmItem({ alarm, onChange }) {
           <h3>${id}</h3><${Badge} tone=${tone}>${word}<//><span class="tag">${alarm.severity}</span>
           <span class="aside">${device_id ? html`<${DeviceName} id=${device_id} /> · <a href=${plot}>History</a>` : alarm.process}</span>
         </div>
-        ${raised_at && html`<p>At ${clock(raised_at)}: ${withCode(alarm.message)}. ${withCode(alarm.guidance)}</p>`}
+        ${raised_at && html`<p>Since ${clock(raised_at)}: ${withCode(alarm.message)}. ${withCode(alarm.guidance)}</p>`}
         ${rule && html`<p class="aside">${withCode(inWords(rule))}</p>`}
         ${acknowledged && html`<p class="aside">Acknowledged ${tagged(acknowledged)}</p>`}
         ${shelved && html`<p class="aside">

@@ -5,6 +5,8 @@ import { bindingOf, inLine, unitsIn } from "./values.js";
 
 /** @typedef {{title?: string, subject?: string}} Gist */
 
+export const ALARM_CLASS = "x-cap.labfabric.alarm.v1";
+
 /** The facility's own acts record many ids and digests. These members say what a person looks for. */
 const TELLING = ["id", "name", "role", "principal", "operator", "step", "method", "summary"];
 
@@ -31,6 +33,8 @@ const GISTS = {
   approval_decided: ({ approve, summary, scope }) => ({ title: approve ? "Approved" : "Denied", subject: `for ${scope.principal}: ${summary}` }),
   safety_permit: ({ scope }) => ({ subject: `for ${actionOf(scope.capability_id).toLowerCase()} on ${pathOf(scope.device_id)}` }),
   composition_run: ({ plan }) => ({ title: "Plan ended", subject: plan.name }),
+  plan_submitted: ({ name, revision }) => ({ subject: `${name}, revision ${revision}` }),
+  plan_waiting: ({ name, step }) => ({ subject: `${name}, at the step ${step}` }),
   plan_decided: ({ decision, step, undo }) => ({ subject: `${decision}, about ${undo ? "the undo of " : ""}the step ${step}` }),
   alarm: ({ event, alarm }) => ({ title: `Alarm ${event}`, subject: event === "raised" ? `${alarm.id}: ${alarm.message}` : alarm.id }),
 };
@@ -65,7 +69,7 @@ export function gistOf(receipt, device) {
 
 /**
  * @typedef {object} Intervention What somebody other than the sender did to a command.
- * @property {"Approved" | "Cancelled" | "Resolved"} verb
+ * @property {"Approved" | "Cancelled" | "Told to stop" | "Resolved"} verb
  * @property {string} by
  * @property {string} at
  * @property {string} [reason]
@@ -73,10 +77,11 @@ export function gistOf(receipt, device) {
  */
 
 /** @type {(receipt: Receipt) => Intervention[]} */
-export function interventionsIn({ approvals = [], cancellation, ended_at = "", "x-vendor": { resolution } }) {
+export function interventionsIn({ approvals = [], status, cancellation, ended_at = "", "x-vendor": { resolution } }) {
   /** @type {Intervention[]} */
   const all = approvals.map((it) => ({ verb: "Approved", by: it.principal, at: it.approved_at, receiptId: it.evidence_ref }));
-  if (cancellation) all.push({ verb: "Cancelled", by: cancellation.requested_by, at: cancellation.requested_at, reason: cancellation.reason });
+  const stopped = status === "cancelled" ? "Cancelled" : "Told to stop";
+  if (cancellation) all.push({ verb: stopped, by: cancellation.requested_by, at: cancellation.requested_at, reason: cancellation.reason });
   if (resolution) all.push({ verb: "Resolved", by: resolution.by, at: ended_at, reason: resolution.reason });
   return all;
 }

@@ -1,13 +1,15 @@
 import { html } from "../html.js";
 import { receiptLink } from "../route.js";
 import { quantity } from "../text.js";
-import { DeviceName, Status, Table } from "../widgets.js";
-import { gistOf, interventionsIn } from "./gist.js";
+import { Badge, DeviceName, Status, Table } from "../widgets.js";
+import { ALARM_CLASS, gistOf, interventionsIn } from "./gist.js";
 import { Dated } from "./values.js";
 
 const BRIEF_CHARS = 140;
 
 const abridged = (/** @type {string} */ text) => (text.length > BRIEF_CHARS ? `${text.slice(0, BRIEF_CHARS)}…` : text);
+
+const isAlarmRaised = (/** @type {Receipt} */ it) => it.capability_id === ALARM_CLASS && it["x-vendor"].fabric.input.event === "raised";
 
 /** @param {{receipt: Receipt, device?: Manifest}} props */
 function What({ receipt, device }) {
@@ -35,7 +37,7 @@ export function Receipts({ receipts, device, empty = "No receipt was found." }) 
     const cells = [
       html`<a class="name" href=${receiptLink(receipt)}>#${receipt.evidence?.seq}</a>`,
       html`<${Dated} at=${settledAt || receipt.accepted_at} />`,
-      html`<${Status} status=${receipt.status} />`,
+      isAlarmRaised(receipt) ? html`<${Badge} tone="warn">Raised<//>` : html`<${Status} status=${receipt.status} />`,
       ...(device ? [] : [html`<${DeviceName} id=${receipt.device_id} />`]),
       html`<div><${What} receipt=${receipt} device=${device} /></div>`,
       html`<div><${Who} receipt=${receipt} /></div>`,

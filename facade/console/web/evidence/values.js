@@ -44,4 +44,7 @@ export function outputUnits(receipt) {
 }
 
 /** A time of the record, which is read on other days and in other places. @param {{at: string}} props */
-export const Dated = ({ at }) => html`<time datetime=${at} title=${at}>${dated(at)}</time>`;
+export function Dated({ at }) {
+  const [day, ...hour] = dated(at).split(" ");
+  return html`<time class="dated" datetime=${at} title=${at}><span>${day}</span> <span>${hour.join(" ")}</span></time>`;
+}

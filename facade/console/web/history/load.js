@@ -1,7 +1,8 @@
 // All that a plot of history shows: a field's samples and gaps, its limits, and what happened to its device.
 
+import { facilityTime } from "../account.js";
 import { call, errorOf } from "../api.js";
-import { isFacilitys } from "../evidence/gist.js";
+import { ALARM_CLASS, isFacilitys } from "../evidence/gist.js";
 import { deviceIdOf, search } from "../evidence/search.js";
 import { POINTS } from "./view.js";
 
@@ -9,7 +10,6 @@ const DEFAULT_PERIOD_MS = 5000;
 /** A time without samples is a gap once it has lasted this many periods. */
 const GAP_PERIODS = 3;
 const MAX_EVENTS = 300;
-const ALARM_CLASS = "x-cap.labfabric.alarm.v1";
 const READS = ["x-cap.labfabric.read.v1", "cap.sensing.read.v1"];
 const SWITCHES_OFF = ["x-cap.labfabric.safe_state.v1", "cap.internal.safety_estop.v1"];
 
@@ -45,15 +45,25 @@ function traced(buckets, { since, until }, periodMs) {
     if (last && last.to >= from / 1000) last.to = to / 1000;
     else gaps.push({ from: from / 1000, to: to / 1000 });
   }
-  buckets.forEach((bucket, place) => {
+  // A read that fails is dated when it was given up, so its gap runs from the last good sample to the next.
+  let [knownUntil, hasFailed] = [/** @type {number | null} */ (null), false];
+  /** @param {number} at */
+  function breakUntil(at) {
+    if (knownUntil === null || at <= knownUntil || !(hasFailed || at - knownUntil > GAP_PERIODS * periodMs)) return;
+    gap(knownUntil, at);
+    point(knownUntil, null, null, null);
+  }
+  for (const bucket of buckets) {
     const begin = Date.parse(bucket.at);
-    const [end, next] = [begin + bucketMs, place + 1 < buckets.length ? Date.parse(buckets[place + 1].at) : Math.min(until, Date.now())];
-    const isFollowedByGap = next - end > GAP_PERIODS * periodMs;
+    hasFailed ||= bucket.gaps > 0;
+    knownUntil ??= begin;
+    if (!bucket.count) continue;
+    breakUntil(begin);
+    if (bucket.gaps) gap(begin, begin + bucketMs);
     point(begin + bucketMs / 2, bucket.min, bucket.max, bucket.mean);
-    if (bucket.gaps) gap(begin, bucket.count ? end : Math.max(end, next));
-    if (isFollowedByGap) gap(end, next);
-    if (isFollowedByGap) point(end, null, null, null);
-  });
+    [knownUntil, hasFailed] = [begin + bucketMs, false];
+  }
+  breakUntil(Math.min(until, facilityTime()));
   return { columns, gaps };
 }
 

@@ -61,11 +61,12 @@ export function Panel({ series, loaded, showsLimits, onZoom }) {
   const [levels, gaps] = [series.flatMap((it) => it.levels), series.flatMap((it) => it.gaps)];
   const alarmed = alarmedTimes(series, loaded, useFacility().cluster.alarms);
   const commands = [...new Set(series.map((it) => it.path))].flatMap((path) => loaded.events.get(path)?.commands ?? []);
-  const rules = levels.map(({ value, name, isAlarm }) => ({
+  const everyRule = levels.map(({ value, name, isAlarm }) => ({
     value,
     text: `${name} ${numeral(value)} ${unitSign(series[0].unit)}`.trim(),
     colour: isAlarm ? "--bad" : "--warn",
   }));
+  const rules = [...new Map(everyRule.map((it) => [it.text, it])).values()];
   const spans = [...alarmed.map((it) => ({ ...it, colour: "--alarmed" })), ...gaps.map((it) => ({ ...it, colour: "--gap" }))];
   const reached = [...(showsLimits ? levels.map((it) => it.value) : []), ...(series[0].isFlag ? [0, 1] : [])];
   const name = series.map((it) => `${it.path} ${it.field}`).join(", ");
@@ -75,13 +76,13 @@ export function Panel({ series, loaded, showsLimits, onZoom }) {
       <figcaption class="keys">${series.map((it) => html`<${Readout} series=${it} colour=${colourOf(it)} at=${point === null ? undefined : data[0][point]} />`)}</figcaption>
       ${series.flatMap((it) => it.remarks.map((remark) => html`<${Notice} tone="warn">Samples of ${it.path} ${it.field} may be missing: ${remark}.<//>`))}
       <${Chart} label="History of ${name}" data=${data} traces=${traces} times=${[loaded.times.since / 1000, loaded.times.until / 1000]}
-        levels=${reached} rules=${rules} spans=${spans} marks=${commands.map((it) => ({ at: seconds(it.accepted_at), colour: "--ink" }))}
+        isFlag=${series[0].isFlag} levels=${reached} rules=${rules} spans=${spans} marks=${commands.map((it) => ({ at: seconds(it.accepted_at), colour: "--ink" }))}
         onPoint=${setPoint} onZoom=${onZoom} />
       <p class="legend aside">
         ${commands.length > 0 && html`<span class="of-command">${counted(commands.length, "command")}</span>`}
         ${alarmed.length > 0 && html`<span class="of-alarm">${counted(alarmed.length, "alarm")}</span>`}
         ${gaps.length > 0 && html`<span class="of-gap">${counted(gaps.length, "gap")}</span>`}
-        ${[...new Map(rules.map((it) => [it.text, it])).values()].map(({ text, colour }) => html`<span class="of-level ${colour.slice(2)}">${text}</span>`)}
+        ${rules.map(({ text, colour }) => html`<span class="of-level ${colour.slice(2)}">${text}</span>`)}
       </p>
     </figure>`;
 }

@@ -77,7 +77,7 @@ export function ApprovalItem({ approval }) {
     <article aria-label=${title} onInput=${() => (isWriting.current = true)}>
       <div>
         <h3>${title}</h3>
-        ${plan ? html`<${GatedSteps} steps=${plan.steps} />` : html`<p>${approval.summary}</p>`}
+        ${plan ? html`<${GatedSteps} steps=${plan.steps} />` : html`<p>${withCode(approval.summary)}</p>`}
         <${Facts} facts=${[
           ["Asked by", html`${approval.principal} at <${Time} at=${approval.requested_at} />`],
           [plan ? "Devices" : "Device", html`${!plan && html`<${DeviceName} id=${approval.device_id} />`} <${ModeTag} mode=${approval.mode} /> <span class="tag">risk ${approval.risk_class}</span>`],

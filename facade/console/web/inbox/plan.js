@@ -4,6 +4,7 @@ import { PlanStatus, situationOf, usePlan } from "../plans/state.js";
 import { Steering } from "../plans/steering.js";
 import { Steps } from "../plans/steps.js";
 import { planLink } from "../route.js";
+import { counted } from "../text.js";
 import { Problem, withCode } from "../widgets.js";
 
 /** @param {{plan: Plan}} props */
@@ -16,7 +17,7 @@ export function PlanItem({ listed, onAnswer }) {
   return html`
     <div class="plan-item" role="article" aria-label="Plan ${listed.name}">
       <${Heading} plan=${listed} />
-      <p class="aside">Revision ${listed.revision} · run by ${listed.principal} · ${listed.steps_done} of ${listed.steps_total} steps done</p>
+      <p class="aside">Revision ${listed.revision} · run by ${listed.principal} · ${listed.steps_done} of ${counted(listed.steps_total, "step")} done</p>
       <${Problem} error=${error} />
       ${listed.paused && html`<p>${situationOf(listed)}</p><${Steering} plan=${listed} onDone=${onAnswer} />`}
       ${plan?.question && plan.question.number === listed.question?.number && html`<${Question} key=${plan.question.number} plan=${plan} onDone=${onAnswer} />`}

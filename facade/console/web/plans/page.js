@@ -45,7 +45,7 @@ export function PlanPage({ rest: plan_id }) {
     <${Problem} error=${error} />
     <section class="card" aria-label="Progress">
       <header><${Progress} plan=${plan} /><${Steering} plan=${plan} /></header>
-      ${plan.error ? html`<${Notice} tone=${plan.ended_at ? toneOfPlan(plan) : "warn"}>${situation}<//>` : html`<p>${situation}</p>`}
+      ${plan.error && plan.ended_at ? html`<${Notice} tone=${toneOfPlan(plan)}>${situation}<//>` : html`<p>${situation}</p>`}
       ${plan.question && html`<${Question} key=${plan.question.number} plan=${plan} />`}
       <${Tasks} plan=${plan} />
     </section>

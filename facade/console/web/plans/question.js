@@ -2,7 +2,8 @@
 
 import { me } from "../account.js";
 import { call, errorOf } from "../api.js";
-import { Values, inLine } from "../evidence/values.js";
+import { useAnswer } from "../asking.js";
+import { Values, inLine, outputUnits } from "../evidence/values.js";
 import { refresh } from "../facility.js";
 import { Choices, Field, Form, Reason } from "../forms.js";
 import { html } from "../html.js";
@@ -48,11 +49,21 @@ const Answer = ({ answer: { decision, effect, sends = [] }, label }) => html`
     ${sends.map((it) => html`<p class="aside">${actionOf(it.capability_id)} on ${pathOf(it.device_id)}: ${inLine(it.input, it.units)}</p>`)}
   </div>`;
 
+/** What the instrument reported of a step that did not complete. @param {{step: Api.StepView}} props */
+function PartDone({ step: { device_id = "", command_id = "" } }) {
+  const { answer: receipt, error } = useAnswer(() => call("x-fabric.commands.get", { device_id, command_id }), [command_id]);
+  if (!receipt) return error ? "Not known: its bench cannot be asked." : "Loading…";
+  if (!Object.keys(receipt.output ?? {}).length) return "The instrument did not say.";
+  return html`<${Values} values=${receipt.output} units=${outputUnits(receipt)} />`;
+}
+
 /** @param {{plan: Plan, onDone?: () => void}} props */
 export function Question({ plan, onDone }) {
   const question = /** @type {Api.PlanQuestion} */ (plan.question);
   const { number, step, kind, undo, command, command_id, finding, answers = [] } = question;
   const attempt = plan.steps?.findLast((it) => it.name === step && it.undo === undo && it.state !== "pending");
+  const own = plan.steps?.findLast((it) => it.name === step && !it.undo);
+  const isCutShort = own?.command_id && ["cancelled", "failed"].includes(own.state);
   const isOpen = kind === "unknown" && !finding;
   const title = headline(question, attempt);
 
@@ -71,6 +82,7 @@ export function Question({ plan, onDone }) {
       <div>
         <${Notice} tone="warn"><p><strong>${title}</strong></p><p>${withCode(cause)}</p><//>
         ${command && html`<${Facts} facts=${[
+          ["Done so far", isCutShort && html`<${PartDone} step=${own} />`],
           [undo ? "The undo" : "The step", html`${actionOf(command.capability_id)} on <${DeviceName} id=${command.device_id} />`],
           ["Input", html`<${Values} values=${command.input} units=${command.units} />`],
         ]} />`}

@@ -4,7 +4,7 @@ import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
 import { unsettledIn, useFacility } from "../facility.js";
 import { html } from "../html.js";
-import { sentence, tagged } from "../text.js";
+import { counted, sentence, tagged } from "../text.js";
 import { Badge } from "../widgets.js";
 
 const EVERY_MS = 1000;
@@ -20,7 +20,7 @@ const STATES = {
   compensating: ["warn", "Undoing", "It is undoing its steps."],
   finalizing: ["note", "Tidying up", "It is running its `finally` steps."],
   ending: ["note", "Ending", "It waits for its benches to confirm that its outputs are off."],
-  completed: ["good", "Completed", "Every step completed."],
+  completed: ["good", "Completed", "It ran to its end."],
   failed: ["bad", "Failed", ""],
   cancelled: ["unknown", "Cancelled", ""],
   unknown: ["warn", "Outcome unknown", ""],
@@ -42,7 +42,7 @@ export function situationOf({ state, paused, waits_for, error, ended_at }) {
 export const Progress = ({ plan: { steps_done, steps_total } }) => html`
   <span class="steps-done">
     <progress max=${steps_total} value=${steps_done} aria-label="Steps done" />
-    <span class="aside">${steps_done.toLocaleString("en")} of ${steps_total.toLocaleString("en")} steps</span>
+    <span class="aside">${steps_done.toLocaleString("en")} of ${counted(steps_total, "step")}</span>
   </span>`;
 
 /** A hook: a plan with its steps and its whole question, asked for again whenever the facility shows a change. */

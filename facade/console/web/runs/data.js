@@ -35,13 +35,13 @@ function cellText(cell, { kind }) {
 function Rows({ table: { columns, rows } }) {
   const first = Math.max(0, rows.length - SHOWN_ROWS);
   const shown = rows.slice(first);
-  const places = [...columns.keys()].filter((place) => columns[place].role !== "receipts" && shown.some((row) => row[place] !== null));
+  const places = [...columns.keys()].filter((place) => columns[place].role !== "receipts" && shown.some((row) => row[place] !== null && row[place] !== ""));
   return html`
     <div class="data-rows" tabindex="0" role="group" aria-label="The latest rows">
       <table>
         <thead><tr>
           <th scope="col">Row</th>
-          ${places.map((place) => html`<th scope="col">${bareName(columns[place])} ${columns[place].unit && `(${unitSign(columns[place].unit) || 1})`}</th>`)}
+          ${places.map((place) => html`<th scope="col">${bareName(columns[place])} ${unitSign(columns[place].unit) && `(${unitSign(columns[place].unit)})`}</th>`)}
         </tr></thead>
         <tbody>${shown.map((row, at) => html`<tr><th scope="row">${first + at + 1}</th>${places.map((place) => html`<td>${cellText(row[place], columns[place])}</td>`)}</tr>`)}</tbody>
       </table>

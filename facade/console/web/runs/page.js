@@ -52,7 +52,7 @@ export function Runs({ query }) {
     <h1>Runs</h1>
     <${BlindSpots} />
     <${Card} title="By label, newest first" aside=${html`<${Freshness} of=${asked} />`}>
-      <div class="fields"><${Field} label="Filter" type="search" placeholder="A label, plan or principal" value=${filter} onInput=${narrow} /></div>
+      <div class="fields"><${Field} label="Filter" type="search" placeholder="A label or a name" value=${filter} onInput=${narrow} /></div>
       <${Problem} error=${error} />
       ${list?.gaps.map((gap) => html`<${Notice} tone="warn">${gap}.<//>`)}
       ${(list || !error) && html`<${Table} columns=${["Run", "By", "Began", "Lasted", "Receipts"]} rows=${runs?.slice(0, MAX_SHOWN).map(rowOf)} empty=${none} />`}
