@@ -7,7 +7,7 @@ import { Stops } from "../reset.js";
 import { counted, naturally } from "../text.js";
 import { useState } from "../vendor/hooks.js";
 import { blindSpots, hiddenInWords } from "../view.js";
-import { Badge, Card, DeviceName, Icon, Notice } from "../widgets.js";
+import { Badge, Card, DeviceName, Icon, Notice, withCode } from "../widgets.js";
 import { RunningWork } from "../work/running.js";
 import { Benches } from "./benches.js";
 
@@ -36,7 +36,7 @@ function Concerns({ concerns }) {
     <${Card} title="Needs attention" aside=${toggle}>
       <ul class="concerns">
         ${concerns.slice(0, showsAll ? undefined : FIRST_CONCERNS).map(({ tone, subject, detail, href }) => html`
-          <li><${Icon} tone=${tone} /><div><strong>${href ? html`<a href=${href}>${subject}</a>` : subject}</strong> ${detail}</div></li>`)}
+          <li><${Icon} tone=${tone} /><div><strong>${href ? html`<a href=${href}>${subject}</a>` : subject}</strong> ${withCode(detail)}</div></li>`)}
       </ul>
     <//>`;
 }

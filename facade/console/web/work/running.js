@@ -3,7 +3,7 @@
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
 import { bindingOf } from "../evidence/values.js";
-import { refresh, useFacility } from "../facility.js";
+import { refresh, useFacility, useIsLive } from "../facility.js";
 import { Confirm } from "../forms.js";
 import { html } from "../html.js";
 import { announce } from "../notices.js";
@@ -52,14 +52,14 @@ function Operation({ work }) {
 
 /** @param {{plan: Plan}} props */
 function PlanRun({ plan }) {
-  const { plan_id, name, state } = plan;
+  const [{ plan_id, name, state }, isLive] = [plan, useIsLive()];
   const onConfirm = (/** @type {string | null} */ reason) => call("x-fabric.plans.cancel", { plan_id, reason }).finally(refresh);
   const warning = "Its running steps stop, its final steps run, and its outputs go off.";
   return html`
     <li aria-label="Plan ${name}">
       <div>
         <p>Plan <a href=${planLink(plan_id)}><strong>${name}</strong></a></p>
-        <p class="aside"><${Badge} tone="note">${words(state)}<//> ${plan.principal} · ${plan.steps_done} of ${plan.steps_total} steps</p>
+        <p class="aside"><${Badge} tone=${isLive ? "note" : "unknown"}>${isLive ? words(state) : "Not known"}<//> ${plan.principal} · ${plan.steps_done} of ${plan.steps_total} steps</p>
       </div>
       <${Confirm} verb="Cancel" subject="the plan ${name}" warning=${warning} keep="Let it run" onConfirm=${onConfirm} />
     </li>`;

@@ -82,7 +82,8 @@ async fn serve(site: &Site, token: &str, socket: &mut WebSocket) -> Result<(), M
     let mut changes = site.dispatcher.endpoint.changes().fuse();
     let mut pause = SHORTEST_PAUSE;
     loop {
-        let arrival = site.dispatcher.identify(token, Instant::now()).await?;
+        let began_at = Instant::now();
+        let arrival = site.dispatcher.identify(token, began_at).await?;
         let reply = site
             .dispatcher
             .answer(&arrival, watched.batch.as_bytes())
@@ -96,7 +97,8 @@ async fn serve(site: &Site, token: &str, socket: &mut WebSocket) -> Result<(), M
 
         let paused_at = Instant::now();
         let changed = async {
-            sleep(pause).await;
+            // A member that is slow to answer is given as long a rest.
+            sleep(pause.max(paused_at - began_at)).await;
             changes.next().await
         };
         tokio::select! {
