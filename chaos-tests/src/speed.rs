@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(long, default_value_t = 365, value_parser = value_parser!(u64).range(31..=390))]
     days: u64,
     /// The late step of the long plan
-    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1000..=4_000_000))]
+    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(3000..=4_000_000))]
     steps: u64,
     /// The size of the large facility
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u8).range(3..=250))]

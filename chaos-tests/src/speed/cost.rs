@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Setting;
-use super::lab::{LOADED, Lab};
+use super::lab::{LOADED, Lab, MEMBERS};
 use super::load::drive_for;
 use super::program::Program;
 use super::race::{CONNECTIONS, EVERY_MEMBER};
@@ -19,7 +19,7 @@ struct Cost {
 pub async fn run(setting: &Setting, baseline: Option<&Path>) -> anyhow::Result<()> {
     let mut labs = vec![Lab::start(setting, (LOADED, 1), Vec::new()).await?];
     if let Some(binary) = baseline {
-        labs.push(Lab::start_with(binary, setting, (LOADED, 1), Vec::new()).await?);
+        labs.push(Lab::start_with(binary, setting, MEMBERS, (LOADED, 1), Vec::new()).await?);
     }
     for (connections, load) in [(1, "one client"), (CONNECTIONS, "64 connections")] {
         let mut costs = Vec::from_iter(labs.iter().map(|_| Cost::default()));

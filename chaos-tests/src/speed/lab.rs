@@ -1,4 +1,4 @@
-//! A facility of three members and benches of registers, with nothing between its processes.
+//! A facility of members, usually three, and benches of registers, with nothing between its processes.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -43,12 +43,13 @@ impl Lab {
         size: (usize, usize),
         variables: Vec<(&'static str, String)>,
     ) -> anyhow::Result<Self> {
-        Self::start_with(&setting.binary, setting, size, variables).await
+        Self::start_with(&setting.binary, setting, MEMBERS, size, variables).await
     }
 
     pub async fn start_with(
         binary: &Path,
         setting: &Setting,
+        members: usize,
         (benches, devices): (usize, usize),
         variables: Vec<(&'static str, String)>,
     ) -> anyhow::Result<Self> {
@@ -68,7 +69,7 @@ impl Lab {
             "{}",
             String::from_utf8_lossy(&founded.stderr)
         );
-        for member in 0..MEMBERS {
+        for member in 0..members {
             let (api, link) = (lab.api(member), lab.link(member));
             let keys = format!("api.listen = '{api}'\nlink.listen = '{link}'\n");
             let program = lab.launch("control", &format!("c{member}"), &keys).await?;
@@ -160,7 +161,7 @@ impl Lab {
     pub async fn leader(&self) -> anyhow::Result<usize> {
         persist(|| async {
             let mut leader = None;
-            for member in 0..MEMBERS {
+            for member in 0..self.members.len() {
                 let status = self.rpc(member, "x-fabric.status", &json!({})).await?;
                 let count = |list: &str, flag: &str| {
                     let items = status[list].as_array().into_iter().flatten();
@@ -170,7 +171,7 @@ impl Lab {
                 };
                 let counts = (count("controls", "voter"), count("benches", "linked"));
                 ensure!(
-                    counts == (MEMBERS, self.benches.len()),
+                    counts == (self.members.len(), self.benches.len()),
                     "c{member} has {counts:?}"
                 );
                 let named = status["leader"].as_str().context("there is no leader")?;
@@ -245,7 +246,7 @@ impl Lab {
                     .metric(0, &query, "labfabric_evidence_unreplicated")
                     .await?;
             }
-            for member in 0..MEMBERS {
+            for member in 0..self.members.len() {
                 lengths.push(self.metric(member, "", "labfabric_record_length").await?);
             }
             if waiting == 0.0 && lengths.iter().all(|it| *it == lengths[0]) {

@@ -13,7 +13,7 @@ use super::table::{self, Series, Target};
 
 /// The early stretch begins here, and each stretch is this many steps long at least.
 const EARLY: u64 = 100;
-const STRETCH: u64 = 500;
+const STRETCH: u64 = 2000;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 struct Run<'a> {
@@ -25,7 +25,7 @@ struct Run<'a> {
 /// What a stretch of the run took.
 struct Stretch {
     step_ms: f64,
-    /// The members' processor time for one step.
+    /// The member's processor time for one step.
     work_ms: f64,
     answer_bytes: f64,
 }
@@ -67,9 +67,10 @@ impl Run<'_> {
     }
 }
 
-/// One plan sweeps two registers on two benches, through three members.
+/// One plan sweeps two registers on two benches. It has one member, because each further one would
+/// only repeat that one's work, on the same cores and disk.
 pub async fn run(setting: &Setting, late: u64) -> anyhow::Result<()> {
-    let lab = Lab::start(setting, (LOADED, 1), Vec::new()).await?;
+    let lab = Lab::start_with(&setting.binary, setting, 1, (LOADED, 1), Vec::new()).await?;
     let sweep = json!({"name": "level", "from": 0, "to": 1, "points": late});
     let point = [("set", 0, "${level}"), ("copy", 1, "${set.applied.value * 2}")]
         .map(|(name, bench, value)| json!({"name": name, "device": register(bench, 0), "write": {"value": value}}));
@@ -102,7 +103,7 @@ pub async fn run(setting: &Setting, late: u64) -> anyhow::Result<()> {
         );
     };
     compare("A plan's step, ms", |it| it.step_ms);
-    compare("The members' processor time for a step, ms", |it| {
+    compare("The member's processor time for a step, ms", |it| {
         it.work_ms
     });
     compare("The answer of `plans.get`, bytes", |it| it.answer_bytes);
