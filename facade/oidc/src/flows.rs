@@ -7,8 +7,8 @@ use std::time::Duration;
 use fabric_config::is_confidential;
 use fabric_schemas::{Object, Timestamp};
 use oauth2::basic::{
-    BasicErrorResponse, BasicErrorResponseType, BasicRevocationErrorResponse,
-    BasicTokenIntrospectionResponse, BasicTokenType,
+    BasicErrorResponse, BasicRevocationErrorResponse, BasicTokenIntrospectionResponse,
+    BasicTokenType,
 };
 use oauth2::{
     AuthType, AuthorizationCode, ClientId, ClientSecret, CsrfToken, EndpointMaybeSet,
@@ -211,14 +211,14 @@ impl Provider {
         self.signed_in(&tokens, None, now).await.map(Polled::Done)
     }
 
-    /// Only `invalid_grant` is [`OidcError::Refused`]. A wrong client secret, say, is no word about
-    /// the person, and must not end everybody's work.
+    /// Only `invalid_grant` and `access_denied` are [`OidcError::Refused`]. A wrong client secret,
+    /// say, is no word about the person, and must not end everybody's work.
     pub async fn refresh(&self, held: String, now: Timestamp) -> Result<Refreshed, OidcError> {
         let (client, held) = (self.client().await?, RefreshToken::new(held));
         let request = client.exchange_refresh_token(&held);
         let tokens = match request.request_async(&self.http).await {
             Err(RequestTokenError::ServerResponse(refusal))
-                if *refusal.error() != BasicErrorResponseType::InvalidGrant =>
+                if !matches!(refusal.error().as_ref(), "invalid_grant" | "access_denied") =>
             {
                 return Err(OidcError::Unavailable(refusal.to_string()));
             }

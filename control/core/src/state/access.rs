@@ -1,13 +1,13 @@
 //! Principals: their tokens, grants, limits and overrides.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::quota::{Override, Quota};
 use fabric_access::rights::Directory;
-use fabric_access::session::{Session, SessionChange, Sessions};
+use fabric_access::session::{Session, SessionChange};
 use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Holder, Scope};
 use fabric_schemas::glob::glob;
 use fabric_schemas::owner::Cause;
@@ -285,11 +285,11 @@ impl Access {
     fn apply(
         &mut self,
         change: AccessChange,
-        sessions: &Sessions,
+        at_work: &BTreeSet<TokenId>,
         now: Timestamp,
     ) -> Result<Outcome, MhsError> {
         match change {
-            AccessChange::SignIn(change) => return self.change_sign_in(change, sessions, now),
+            AccessChange::SignIn(change) => return self.change_sign_in(change, at_work, now),
             AccessChange::CreateToken(hash, token) => self.create_token(hash, token, now)?,
             AccessChange::RevokeToken(id) => return self.revoke_token(&id, now),
             AccessChange::AddGrant(grant) => match self.grant(&grant.id) {
@@ -357,7 +357,13 @@ impl State {
             AccessChange::RevokeToken(id) => Some(self.access.token(id)?.clone()),
             _ => None,
         };
-        let outcome = Arc::make_mut(&mut self.access).apply(change, &self.sessions, self.time)?;
+        let at_work = match &change {
+            AccessChange::SignIn(SignInChange::Add(..)) => {
+                self.tokens_at_work(self.time).cloned().collect()
+            }
+            _ => BTreeSet::new(),
+        };
+        let outcome = Arc::make_mut(&mut self.access).apply(change, &at_work, self.time)?;
         effects.changed.insert(RowKey::Access);
         if let Some(token) = revoked.filter(|_| outcome == Outcome::Done) {
             for session in self.sessions_ending_with(&token, self.time) {

@@ -7,14 +7,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_access::session::Sessions;
 use fabric_schemas::principal::{Person, Principal};
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
 use super::access::check_room;
 use super::limits::{FORGET_IDLE_SIGN_INS, MAX_SIGN_INS, MAX_SIGN_INS_EACH, RECHECK_CLAIM};
-use super::{Access, Outcome, Token};
+use super::{Access, Outcome, State, Token};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SignIn {
@@ -87,11 +86,6 @@ impl Token {
         token
     }
 
-    /// Whether a session or a plan rests on it.
-    pub fn has_work(&self, sessions: &Sessions, now: Timestamp) -> bool {
-        (sessions.iter()).any(|it| self.opened(it) && it.remaining(now).is_ok())
-    }
-
     fn belongs_to(&self, person: &Person) -> bool {
         self.principal.person.as_deref() == Some(person)
     }
@@ -106,14 +100,20 @@ impl Access {
             .max_by_key(|it| (it.revoked_at.is_none(), it.revoked_at))
     }
 
+    /// When any of the person's sign-ins was last revoked.
+    pub fn last_revocation(&self, person: &Person) -> Option<Timestamp> {
+        let own = self.tokens.values().filter(|it| it.belongs_to(person));
+        own.filter_map(|it| it.revoked_at).max()
+    }
+
     pub(super) fn change_sign_in(
         &mut self,
         change: SignInChange,
-        sessions: &Sessions,
+        at_work: &BTreeSet<TokenId>,
         now: Timestamp,
     ) -> Result<Outcome, MhsError> {
         match change {
-            SignInChange::Add(hash, token) => return self.add_sign_in(hash, token, sessions, now),
+            SignInChange::Add(hash, token) => return self.add_sign_in(hash, token, at_work, now),
             SignInChange::Confirm(id, confirmation) => return self.confirm(&id, confirmation, now),
             SignInChange::Claim(id, member, confirmed_at) => {
                 let sign_in = self.live_sign_in(&id, now)?;
@@ -142,7 +142,7 @@ impl Access {
         &mut self,
         hash: Digest,
         token: Token,
-        sessions: &Sessions,
+        at_work: &BTreeSet<TokenId>,
         now: Timestamp,
     ) -> Result<Outcome, MhsError> {
         let (Some(person), Some(new)) = (&token.principal.person, &token.sign_in) else {
@@ -162,7 +162,15 @@ impl Access {
             Some(held) if held.revoked_at >= Some(new.confirmation.at) => held.check(now)?,
             _ => {}
         }
-        self.make_room(person, sessions, now)?;
+        let own = self.tokens.values().filter(|it| it.belongs_to(person));
+        let alike =
+            (own.filter_map(|it| it.sign_in.as_deref())).filter(|it| it.client == new.client);
+        let latest = alike.map(|it| &it.confirmation).max_by_key(|it| it.at);
+        let former = latest.filter(|it| it.at <= new.confirmation.at).cloned();
+        self.make_room(person, at_work, now)?;
+        if let Some(former) = former {
+            self.spread_groups(person, &former.groups, &new.confirmation, now);
+        }
         self.tokens.insert(hash, token);
         Ok(Outcome::Done)
     }
@@ -172,7 +180,7 @@ impl Access {
     fn make_room(
         &mut self,
         person: &Person,
-        sessions: &Sessions,
+        at_work: &BTreeSet<TokenId>,
         now: Timestamp,
     ) -> Result<(), MhsError> {
         let (mut over, mut idle) = (Vec::new(), Vec::new());
@@ -185,14 +193,15 @@ impl Access {
             // A revoked one stays, so that benches which were away still hear of it.
             let has_left = sign_in.signed_out && token.revoked_at.is_none();
             let is_over = has_left || used_at.plus(FORGET_IDLE_SIGN_INS) <= now;
-            if is_over && !token.has_work(sessions, now) {
+            let is_idle = !at_work.contains(&token.token_id);
+            if is_over && is_idle {
                 over.push(*hash);
                 continue;
             }
             all += 1;
             if token.belongs_to(person) {
                 own += 1;
-                idle.extend((!token.has_work(sessions, now)).then_some((used_at, *hash)));
+                idle.extend(is_idle.then_some((used_at, *hash)));
             }
         }
         idle.sort();
@@ -219,26 +228,49 @@ impl Access {
         if new.at < sign_in.confirmation.at {
             return Ok(Outcome::Unchanged);
         }
-        let (groups, at) = (new.groups.clone(), new.at);
-        let former = std::mem::replace(&mut sign_in.confirmation, new).groups;
+        let former = std::mem::replace(&mut sign_in.confirmation, new.clone()).groups;
         sign_in.claim = None;
-        if former == groups {
-            return Ok(Outcome::Done);
+        let person = self.token(id)?.principal.person.clone();
+        let person = person.ok_or_else(not_a_sign_in)?;
+        self.spread_groups(&person, &former, &new, now);
+        Ok(Outcome::Done)
+    }
+
+    /// Nobody may be asking about the person's other sign-ins, such as an agent's that has left a
+    /// plan running. They get the same change. It is not the whole list, because a provider may
+    /// show each client other groups.
+    fn spread_groups(
+        &mut self,
+        person: &Person,
+        former: &BTreeSet<String>,
+        new: &Confirmation,
+        now: Timestamp,
+    ) {
+        if *former == new.groups {
+            return;
         }
         // A new group may be one that is denied something, so any change can cost a right.
         self.raise_rights_version(now);
-
-        // Nobody may be asking about the person's other sign-ins, such as an agent's that has left
-        // a plan running. They lose the same groups.
-        let lost = &former - &groups;
-        let person = self.token(id)?.principal.person.clone();
-        let own = (self.tokens.values_mut()).filter(|it| it.principal.person == person);
+        let (lost, gained) = (former - &new.groups, &new.groups - former);
+        let own = self.tokens.values_mut().filter(|it| it.belongs_to(person));
         for other in own.filter_map(|it| it.sign_in.as_mut()) {
-            if other.confirmation.at <= at {
-                other.confirmation.groups = &other.confirmation.groups - &lost;
+            let said = &mut other.confirmation;
+            if said.at <= new.at {
+                said.groups.retain(|group| !lost.contains(group));
+                said.groups.extend(gained.iter().cloned());
             }
         }
-        Ok(Outcome::Done)
+    }
+}
+
+impl State {
+    /// The tokens that a session or a plan rests on. A plan that waits to start has no session yet.
+    pub fn tokens_at_work(&self, now: Timestamp) -> impl Iterator<Item = &TokenId> {
+        let open = (self.sessions.iter()).filter(move |it| it.remaining(now).is_ok());
+        let plans = self.plans.values().filter(|it| it.is_live());
+        (open.map(|it| &it.opened_with))
+            .chain(plans.map(|it| &it.spec.session.opened_with))
+            .filter_map(|it| it.token_id.as_ref())
     }
 }
 

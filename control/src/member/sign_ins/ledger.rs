@@ -63,7 +63,9 @@ impl Ledger {
     }
 
     pub fn has_work(&self, token: &Token) -> bool {
-        token.has_work(&self.cluster.state().sessions, self.cluster.now())
+        let state = self.cluster.state();
+        let mut at_work = state.tokens_at_work(self.cluster.now());
+        at_work.any(|id| *id == token.token_id)
     }
 
     /// A change that is not worth a receipt.

@@ -156,7 +156,7 @@ impl Rechecks {
     ) -> Result<(), MhsError> {
         let _place = self.places.acquire().await;
         if unrecorded.is_none() {
-            let Some((token, sign_in)) = self.due(&watch.id) else {
+            let Some((_, sign_in)) = self.due(&watch.id) else {
                 return Ok(());
             };
             if let Err(error) = self.claim(&watch.id, &sign_in).await {
@@ -165,6 +165,10 @@ impl Rechecks {
                     .await
                     .ok_or(error);
             }
+            // Until the claim, another member may have spent the refresh token and stored the next.
+            let Some((token, sign_in)) = self.due(&watch.id) else {
+                return Ok(());
+            };
             *unrecorded = Some(self.ask(watch, &token, sign_in.confirmation).await?);
         }
         let (Some(verdict), Some(token)) = (unrecorded.clone(), self.ledger.live(&watch.id)) else {

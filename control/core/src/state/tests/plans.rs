@@ -87,6 +87,16 @@ fn end(attempt: usize, status: Status) -> Transition {
 }
 
 #[test]
+fn a_plan_that_waits_to_start_is_work_of_its_token() {
+    let mut lab = Lab::new();
+    let (id, _) = lab.try_submit();
+    let (state, now) = (&lab.machine.state, lab.now);
+    let token = state.plans[&id].spec.session.opened_with.token_id.as_ref();
+    assert!(state.plans[&id].is_queued());
+    assert!(state.tokens_at_work(now).any(|it| Some(it) == token));
+}
+
+#[test]
 fn a_former_leaders_word_on_a_step_changes_nothing() {
     let mut lab = Lab::new();
     let id = lab.begin_plan();

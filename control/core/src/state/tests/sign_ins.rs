@@ -1,9 +1,9 @@
 //! Sign-ins: who may spend a refresh token, and what makes way in a full table.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_access::session::Sessions;
 use fabric_schemas::principal::{Person, Principal, PrincipalKind};
 use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{Name, Timestamp, TokenId};
@@ -26,7 +26,7 @@ fn said(second: u64, groups: &[&str]) -> Confirmation {
 }
 
 fn apply(access: &mut Access, change: SignInChange, now: Timestamp) -> bool {
-    (access.change_sign_in(change, &Sessions::default(), now)).is_ok()
+    (access.change_sign_in(change, &BTreeSet::new(), now)).is_ok()
 }
 
 fn add(access: &mut Access, subject: &str, client: Option<&str>, said: Confirmation) -> TokenId {
@@ -88,6 +88,18 @@ fn a_lost_group_leaves_all_of_the_persons_sign_ins_and_no_late_answer_brings_it_
     }
     let left = [own, agents, anothers].map(|id| groups(access, &id).len());
     assert_eq!(left, [1, 1, 2]);
+    assert!(access.rights_version > 0);
+}
+
+#[test]
+fn a_new_sign_in_brings_the_older_ones_up_to_date() {
+    let access = &mut Access::default();
+    let own = add(access, "a", None, said(0, &["x", "y"]));
+    let agents = add(access, "a", Some("host"), said(1, &["only here", "x"]));
+    assert_eq!(groups(access, &own), ["x", "y"]);
+    add(access, "a", None, said(20, &["banned", "y"]));
+    assert_eq!(groups(access, &own), ["banned", "y"]);
+    assert_eq!(groups(access, &agents), ["banned", "only here"]);
     assert!(access.rights_version > 0);
 }
 
