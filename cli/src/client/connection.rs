@@ -54,13 +54,20 @@ impl Connection {
     /// For an agent host. With a person's sign-in it acts for them, and is never an operator.
     pub(super) fn client_for_agent(&self) -> Result<Client, Failure> {
         let addresses = self.addresses();
-        let is_sign_in = |token: &String| {
-            let held = Remembered::load().ok().flatten();
-            held.is_some_and(|it| it.signed_in && it.token == *token)
-        };
-        let token = match self.token(&addresses)? {
-            Some(token) if is_sign_in(&token) => Some(token + AS_AGENT),
-            other => other,
+        let token = self.token(&addresses)?;
+        let held = Remembered::load().ok().flatten();
+        let is_given = self.token_file.is_some() || Self::has_token_variable();
+        let token = match held.filter(|it| Some(&it.token) == token.as_ref()) {
+            Some(held) if held.is_sign_in() => Some(held.token + AS_AGENT),
+            // The agent would pass for that person, in its rights and in the record.
+            Some(held) if held.principal.is_person() && !is_given => {
+                let id = &held.principal.id;
+                return Err(Failure::usage(
+                    format!("`login` remembers the token of {id}, which is not lent to an agent"),
+                    "Give the agent a token of its own with --token-file, or sign in with the identity provider.",
+                ));
+            }
+            _ => token,
         };
         self.connect(&addresses, token)
     }

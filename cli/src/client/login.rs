@@ -46,7 +46,7 @@ impl Login {
                 device_flow(&connect(token.or(Some("none")))?, self.fresh).await?
             }
         };
-        let remembered = Remembered::new(addresses.clone(), token, principal.person.is_some());
+        let remembered = Remembered::new(addresses.clone(), token, principal.clone());
         let file = remembered.save(ca_pem.as_deref())?;
         if connection.json {
             output::json(&json!({"principal": principal, "endpoints": addresses, "file": file}));
@@ -151,7 +151,7 @@ impl Logout {
     /// The file goes even if the facility cannot be told, since this may be somebody else's machine.
     pub async fn run(&self) -> Outcome {
         let held = Remembered::load().ok().flatten();
-        let told = match held.as_ref().filter(|it| it.signed_in) {
+        let told = match held.as_ref().filter(|it| it.is_sign_in()) {
             Some(held) => sign_out(held).await,
             None => Ok(()),
         };

@@ -7,6 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
 
 use fabric_facade::client::base_url;
+use fabric_schemas::principal::Principal;
 use fabric_source::Source;
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +22,8 @@ pub struct Remembered {
     pub endpoints: Vec<String>,
     pub ca_file: Option<PathBuf>,
     pub token: String,
-    /// Whether the token comes from the identity provider, and not from an operator.
-    pub signed_in: bool,
+    /// Whose the token was at the login.
+    pub principal: Principal,
 }
 
 fn location() -> Option<PathBuf> {
@@ -47,14 +48,19 @@ fn write(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
 }
 
 impl Remembered {
-    pub fn new(endpoints: Vec<String>, token: String, signed_in: bool) -> Self {
+    pub fn new(endpoints: Vec<String>, token: String, principal: Principal) -> Self {
         Self {
             version: VERSION,
             endpoints,
             ca_file: None,
             token,
-            signed_in,
+            principal,
         }
+    }
+
+    /// Whether the token comes from the identity provider, and not from an operator.
+    pub fn is_sign_in(&self) -> bool {
+        self.principal.person.is_some()
     }
 
     pub fn load() -> Result<Option<Self>, Failure> {
