@@ -18,6 +18,9 @@ use crate::member::tasks::Tasks;
 /// How long an expired access token can still stop devices. To get a new one, its host would have
 /// to wait for the provider.
 const STOPS_AFTER_EXPIRY: Duration = Duration::from_secs(86_400);
+/// An access token's groups are as old as it is, so it serves no longer than this, or than
+/// `recheck_s` if that is more. Providers' usual lifetimes are shorter, and hosts renew by those.
+const LONGEST_LIFE: Duration = Duration::from_secs(2 * 3600);
 const MAX_CLIENT_BYTES: usize = 2048;
 
 pub struct Agents {
@@ -30,7 +33,8 @@ pub struct Agents {
 struct Presented {
     /// The sign-in as the state has it, or else as it will have it.
     token: Token,
-    /// Of this access token, which may not be the sign-in's newest.
+    /// This and the next are of this access token, which may not be the sign-in's newest.
+    issued_at: Timestamp,
     good_until: Timestamp,
     /// Present if the state has yet to hear of it.
     news: Option<Confirmation>,
@@ -54,10 +58,17 @@ impl Agents {
         let mut caller = state
             .access
             .caller(&presented.token, state.directory.clone(), now)?;
-        if presented.good_until <= now {
-            let message = format!("the access token was good until {}", presented.good_until);
+        // The person may have left since. If not, the provider gives the host a new token.
+        let person = presented.token.principal.person.as_deref();
+        let revoked_at = person.and_then(|it| state.access.last_revocation(it));
+        let good_until = match revoked_at {
+            Some(at) if at > presented.issued_at => at.min(presented.good_until),
+            _ => presented.good_until,
+        };
+        if good_until <= now {
+            let message = format!("the access token was good until {good_until}");
             let error = MhsError::new(Code::TokenExpired, message).remedy("Get a new one.");
-            if presented.good_until.plus(STOPS_AFTER_EXPIRY) <= now {
+            if good_until.plus(STOPS_AFTER_EXPIRY) <= now {
                 return Err(error);
             }
             caller.standing = Standing::Expired(error);
@@ -92,18 +103,19 @@ impl Agents {
     }
 
     async fn present(&self, jwt: &str) -> Result<Presented, MhsError> {
-        let known = |token: Token, good_until| Presented {
-            token,
-            good_until,
+        let known = |token: &Token, said: &Confirmation| Presented {
+            token: token.clone(),
+            issued_at: said.at,
+            good_until: said.good_until,
             news: None,
             held: None,
         };
         // One that the cluster has checked needs no key, so it serves at a member that started
         // while the provider was down.
         if let Some(token) = self.ledger.by_bearer(jwt)
-            && let Some(until) = token.sign_in.as_ref().map(|it| it.confirmation.good_until)
+            && let Some(sign_in) = &token.sign_in
         {
-            return Ok(known(token, until));
+            return Ok(known(&token, &sign_in.confirmation));
         }
         let now = self.ledger.cluster.now();
         let given = self.provider.access_token(jwt, now).await?;
@@ -113,12 +125,8 @@ impl Agents {
                 "the client's id is too long",
             ));
         }
-        // Its groups are as old as it is, and only a newer one shows that a group was removed.
-        let mut said = confirmation(
-            &given.account,
-            given.issued_at,
-            self.provider.settings().recheck(),
-        );
+        let life = LONGEST_LIFE.max(self.provider.settings().recheck());
+        let mut said = confirmation(&given.account, given.issued_at, life);
         said.good_until = said.good_until.min(given.expires_at);
 
         let access = self.ledger.cluster.state().access;
@@ -127,7 +135,7 @@ impl Agents {
             .cloned();
         if let Some(held) = held.as_ref().filter(|it| !is_news(&said, it)) {
             given.account.principal()?;
-            return Ok(known(held.clone(), said.good_until));
+            return Ok(known(held, &said));
         }
         let held = held.filter(|it| it.revoked_at.is_none());
         let principal = given.account.agent(&given.client).inspect_err(|_| {
@@ -141,6 +149,7 @@ impl Agents {
         };
         Ok(Presented {
             token: Token::signed_in(id, principal, Some(given.client), said.clone()),
+            issued_at: said.at,
             good_until: said.good_until,
             news: Some(said),
             held,
