@@ -75,6 +75,7 @@ def test_a_host_is_told_where_to_sign_in(lab, provider):
         ({"alg": "none"}, "token_malformed"),
         ({"exp": None}, "token_malformed"),
         ({"nbf": 4_000_000_000}, "token_early"),
+        ({"auth_time": 4_000_000_000}, "token_early"),
     ],
 )
 def test_a_token_that_is_not_for_this_facility_cannot_even_stop(lab, provider, changes, reason):
@@ -91,8 +92,8 @@ def test_an_expired_token_stops_devices_and_does_nothing_else(lab, provider):
         return Caller(lab.url, provider.access_token(login, lab.audience, **times))
 
     expired = host(iat=now - 60, exp=now - 10)
-    # The second has yet to expire, but its groups are older than `recheck_s`.
-    for stale in [expired, host(iat=now - 400)]:
+    # The second has yet to expire, but its groups are more than two hours old.
+    for stale in [expired, host(iat=now - 8000)]:
         for call in [stale.principal, lambda it=stale: it.tool("mhs__write", **WRITE)]:
             refused = refusal(call)
             assert (refused.status, refused.code) == (401, "MHS.AUTH.TOKEN_EXPIRED")
@@ -100,6 +101,8 @@ def test_an_expired_token_stops_devices_and_does_nothing_else(lab, provider):
     assert stop["structuredContent"]["receipt"]["status"] == "completed"
     assert expired.call("mhs.safety.estop", device_id=REGISTER)["status"] == "completed"
     lab.reset()
+    # A host renews a token by its `exp`, which is usually an hour away.
+    assert host(iat=now - 3000, exp=now + 600).session()
     ancient = host(iat=now - 200_000, exp=now - 190_000)
     assert refusal(lambda: ancient.tool("mhs__estop", device_id="b1/register")).status == 401
 

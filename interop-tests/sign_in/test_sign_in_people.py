@@ -100,6 +100,9 @@ def test_login_says_why_it_failed_and_takes_a_token_too(lab, provider, terminal)
 
     terminal.json("login", "-e", lab.url, "--token-file", lab.layout["token_files"]["viewer"])
     assert terminal.json("hello")["x-fabric"]["principal"] == lab.holder("viewer").principal()
+    terminal.json("login", "--token-file", lab.layout["token_files"]["operator"])
+    code, said = terminal.run("mcp")
+    assert (code, "is not lent to an agent" in said) == (2, True), said
     terminal.file.write_text("{")
     code, said = terminal.run("devices")
     assert (code, "is not as `labfabric login` wrote it" in said) == (2, True), said
@@ -205,6 +208,8 @@ def test_work_outlasts_the_providers_tokens_and_ends_with_a_group(lab, provider)
     stays, absent = people["stays"], people["leaves a plan"]
     plan = submit(absent, WAIT)
     absent.step("sign_out")
+    host = Caller(lab.url, provider.access_token(logins["is deleted"], lab.audience))
+    assert host.session()
 
     provider.control("account", login=logins["loses optics"], groups=["lab"])
     provider.control("account", login=logins["loses lab"], groups=["optics"])
@@ -227,6 +232,7 @@ def test_work_outlasts_the_providers_tokens_and_ends_with_a_group(lab, provider)
     for who in ["loses lab", "loses admins", "is deleted"]:
         refused = refusal(people[who].at(lab.urls[1]).principal)
         assert (refused.status, refused.reason) == (401, "token_revoked"), who
+    assert eventually(lambda: refusal(host.session)).code == "MHS.AUTH.TOKEN_EXPIRED"
     lost = people["loses optics"]
     refused = refusal(lambda: lost.write(sessions["loses optics"], "x"))
     assert refused.code == "MHS.SESSION.CAPABILITY_NOT_GRANTED"

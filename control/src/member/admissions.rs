@@ -132,8 +132,8 @@ impl Handler<CreateJoinToken> for Admissions {
         self.check_absent(role, &name)?;
         // A member that has just started has yet to learn the leader's time.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        // A member says who is calling, so whoever runs one can claim to be any two people.
-        if role == Role::Control && self.cluster.state().access.has_dual_control() {
+        // A member says who is calling, so whoever runs one can approve and sign as anybody.
+        if role == Role::Control && self.cluster.state().relies_on_people()? {
             let act = format!("invite the control member {name}, which will say who is calling");
             (self.approvals)
                 .require_second_person(request.caller, &act, json!({"invite_member": name}))

@@ -195,7 +195,7 @@ impl SignIns {
         };
         let now = self.ledger.cluster.now();
         let mut said = confirmation(&account, now, self.provider.settings().recheck());
-        said.signed_in_at = account.signed_in_at.map(|at| at.min(now));
+        said.signed_in_at = account.signed_in_at;
         said.refresh_token = SealingKey::of(&bearer).seal(&refresh_token);
         let token = Token::signed_in(id.clone(), principal.clone(), None, said.clone());
         let change = match renewed {

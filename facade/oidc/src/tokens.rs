@@ -115,7 +115,12 @@ impl Provider {
         rules.set_required_spec_claims(&["iss", "aud", "sub", "exp"]);
         rules.validate_exp = false;
         let claims: Object = decode(jwt, &key, &rules).map_err(rejected)?.claims;
-        if time(&claims, "nbf").max(time(&claims, "iat")) > Some(now.plus(CLOCK_LEEWAY)) {
+        let dates = ["nbf", "iat", "auth_time"].map(|name| time(&claims, name));
+        if dates
+            .into_iter()
+            .flatten()
+            .any(|at| at > now.plus(CLOCK_LEEWAY))
+        {
             return Err(invalid("token_early", "it is dated in the future"));
         }
         Ok(claims)

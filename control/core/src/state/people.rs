@@ -14,10 +14,6 @@ fn sign_in_again(message: impl Into<String>) -> MhsError {
 }
 
 impl Access {
-    pub fn has_dual_control(&self) -> bool {
-        self.grants.iter().any(|grant| grant.approvers() > 1)
-    }
-
     /// One sign-in signs one thing, so a browser that was left open signs nothing more.
     pub(super) fn spend_sign_in(
         &mut self,
@@ -51,11 +47,18 @@ pub fn signature(caller: &Caller, meaning: Meaning, at: Timestamp) -> PersonalSi
         counts_as: is_issued.then(|| caller.holder.to_string()),
         at,
         meaning,
-        signed_in_at: caller.signed_in_at,
+        // The provider's clock may be a little ahead.
+        signed_in_at: caller.signed_in_at.map(|it| it.min(at)),
     }
 }
 
 impl State {
+    /// Whether it has dual control or fresh sign-ins, which one operator must not get around.
+    pub fn relies_on_people(&self) -> Result<bool, MhsError> {
+        let is_dual = self.access.grants.iter().any(|it| it.approvers() > 1);
+        Ok(is_dual || self.facility()?.settings.fresh_sign_in)
+    }
+
     /// The time of the sign-in that the caller must spend to sign, if the facility requires one.
     pub fn sign_in_to_spend(&self, caller: &Caller) -> Result<Option<Timestamp>, MhsError> {
         if !self.facility()?.settings.fresh_sign_in {
@@ -114,11 +117,8 @@ impl State {
         if one == other {
             return Some(format!(": both count as {one}"));
         }
-        if one.issuer == other.issuer {
-            return None;
-        }
         let (first, second) = (self.account_of(one), self.account_of(other));
-        if first.issuer != second.issuer {
+        if one.issuer != other.issuer && first.issuer != second.issuer {
             return Some(format!(
                 ": {one} may be {other}, as long as the setting `operator_accounts` does not tell them apart"
             ));

@@ -52,12 +52,16 @@ fn two_names_are_two_people_only_if_one_authority_tells_them_apart() {
         subject: "1".to_owned(),
     };
     lab.run(Change::Maintenance(Maintenance::Set(Settings {
-        operator_accounts: BTreeMap::from([("operator:day".to_owned(), own)]),
+        operator_accounts: BTreeMap::from([
+            ("operator:day".to_owned(), own.clone()),
+            ("operator:spare".to_owned(), own),
+        ]),
         ..Settings::default()
     })));
     assert!(lab.are_two(&day, &second) && lab.are_two(&second, &day));
     assert!(!lab.are_two(&day, &first) && !lab.are_two(&night, &second));
     assert!(lab.are_two(&day, &night));
+    assert!(!lab.are_two(&day, &named("operator:spare")));
 }
 
 #[test]
