@@ -3,6 +3,7 @@
 //! A grant may be written ahead of its device or its principal, and the record outlasts both. So
 //! such a name is not refused, although it is most often a slip.
 
+use fabric_access::group_name;
 use fabric_control_core::state::State;
 use fabric_schemas::glob::glob;
 use fabric_schemas::json::abridge;
@@ -27,8 +28,15 @@ fn unmatched(pattern: &str, names: &[&str], lack: &str) -> Option<String> {
 /// For operators alone, because it can name any principal.
 pub fn unknown_principal(pattern: &str, state: &State) -> Option<String> {
     let tokens = state.access.tokens.values();
-    let names: Vec<_> = tokens.map(|token| token.principal.id.as_str()).collect();
-    unmatched(pattern, &names, "No token has been issued to")
+    let sign_ins = tokens.clone().filter_map(|token| token.sign_in.as_ref());
+    let groups = sign_ins.flat_map(|sign_in| &sign_in.confirmation.groups);
+    let principals = tokens.map(|token| token.principal.id.as_str());
+    let names: Vec<_> = principals.chain(groups.map(String::as_str)).collect();
+    let lack = match pattern.starts_with(&group_name("")) {
+        true => "Nobody who is signed in is a member of",
+        false => "No token has been issued to",
+    };
+    unmatched(pattern, &names, lack)
 }
 
 /// `paths` are those of the devices that the caller may know of.
