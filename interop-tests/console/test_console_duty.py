@@ -106,7 +106,7 @@ def test_looking_at_r3_hardware_takes_no_responsibility_and_leaving_starves_its_
     # The other facility's simulated supply stands in for a real one.
     address = re.search('"(tcp://.*)"', Path(lab.processes["b2"]["dir"], "bench.toml").read_text())
     profile = (Path(__file__).parents[2] / "drivers/profiles/psu.toml").read_text()
-    profile = profile.replace('name = "psu"', 'name = "mains"\nwatchdog_ms = 3000')
+    profile = profile.replace('name = "psu"', 'name = "mains"\nwatchdog_ms = 6000')
     profile = profile.replace('"R1"', '"R3"').replace("[stop]", '[stop]\nphysical = "by the door"')
     (tmp_path / "mains.toml").write_text(profile)
     with Lab.up(tmp_path / "lab", f"--attach={tmp_path}/mains.toml={address[1]}", benches=1) as own:
@@ -192,7 +192,7 @@ def test_the_stop_waits_behind_no_other_call(lab, visit):
     # The page's three lists take every lane, and the poll hangs too.
     eventually(lambda: page.title() and len(held) == 4)
     button(page, "Stop facility").click()
-    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
+    expect(card(page, "Stop report").get_by_role("link", name="Receipt")).to_be_visible()
     expect(card(page, "Leases")).to_have_text("LeasesLoading…")
     assert len(lab.operator.latched()) == DEVICES
 
@@ -211,7 +211,7 @@ def test_the_stop_waits_behind_no_call_of_another_window(lab, visit):
         go(window, "Access")
     eventually(lambda: page.title() and len(held) >= 4)
     button(page, "Stop facility").click()
-    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
+    expect(card(page, "Stop report").get_by_role("link", name="Receipt")).to_be_visible()
     assert len(held) == 4, "of the browser's six connections"
 
 

@@ -56,12 +56,17 @@ def test_a_denial_that_came_second_is_told_until_it_is_dismissed(lab, visit):
     button(notices, "Dismiss").click()
     expect(notices.get_by_role("alert")).to_have_count(0)
 
-    # The card may also go while the reason is still being written.
-    approval_id, _ = ask_for_light(lab, 22)
+    # The card may also go while the reason is being written, or just before the press.
     go(page, "Inbox")
-    field(page, "Reason (optional)").fill("the door is op")
-    approve_as_second(lab, approval_id)
-    expect(notices).to_contain_text("closed before you had decided")
+    for power, attend in [
+        (22, lambda: field(page, "Reason (optional)").fill("the door is op")),
+        (23, button(page, "Deny").hover),
+    ]:
+        approval_id, _ = ask_for_light(lab, power)
+        attend()
+        approve_as_second(lab, approval_id)
+        expect(notices).to_contain_text("closed before you had decided")
+        button(notices, "Dismiss").click()
 
 
 def test_an_agent_needs_a_responsible_person_and_an_approval_for_r3_hardware(

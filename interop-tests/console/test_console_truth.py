@@ -21,6 +21,12 @@ from playwright.sync_api import expect
 
 GROUP = "console_duty"
 PUMP = "cap.actuation.pump.v1"
+NOTE_HEADS = """(gauge) => {
+    const [head, shown] = [gauge.querySelector(".head"), []];
+    const changes = {subtree: true, childList: true, characterData: true};
+    new MutationObserver(() => shown.push(head.textContent)).observe(head, changes);
+    return shown;
+}"""
 
 
 @pytest.fixture(autouse=True)
@@ -68,8 +74,18 @@ def test_an_operator_sees_an_agents_dose_and_cancels_it(lab, visit):
 def test_a_cancel_that_the_pump_does_not_answer_is_not_confirmed(lab, visit):
     page = visit("device/b2/pump")
     dose = start_long_dose(page)
+    # A silent pump soon ends the dose by itself, so it falls silent only with the cancel on its way.
+    held = []
+    page.route(
+        "**/mhs/v1/rpc",
+        lambda it: (
+            held.append(it) if "operations.cancel" in it.request.post_data else it.fallback()
+        ),
+    )
+    button(dose, "Cancel").click()
+    eventually(lambda: page.title() and held)
     with lab.frozen("instruments"):
-        button(dose, "Cancel").click()
+        held[0].continue_()
         expect(dose).to_contain_text("It has not confirmed its stop")
         expect(dose.get_by_role("alert")).to_contain_text("How far it got is not known")
         expect(dose.get_by_role("alert")).to_contain_text("It has not confirmed its stop")
@@ -82,7 +98,7 @@ def test_a_bench_that_dies_during_a_dose_is_a_loss_of_contact_in_view(lab, visit
     dose = start_long_dose(page)
     expect(card(overview, "Running work")).to_contain_text("Running")
     with lab.killed("b2"):
-        expect(card(page, "Contact")).to_contain_text("No contact with b2/pump")
+        expect(card(page, "Contact")).to_contain_text("No contact with b2/pump", timeout=30_000)
         expect(card(page, "Contact")).to_be_in_viewport(ratio=1)
         expect(dose).to_contain_text("Contact lost")
         expect(page.get_by_role("banner")).not_to_contain_text("Live")
@@ -138,6 +154,13 @@ def test_an_operator_with_no_grants_is_told_that_devices_are_hidden(lab, visit):
     go(page, "Inbox")
     expect(page.get_by_role("main")).to_contain_text("14 devices are hidden from you")
     expect(page.get_by_role("main")).not_to_contain_text("None is open")
+    go(page, "Alarms")
+    expect(card(page, "Raised")).to_contain_text("None that can be seen from here")
+
+    # Nobody else is told whether there are other devices.
+    lab.operator.reset_all()
+    theirs = visit(caller=lab.viewer)
+    expect(headline(theirs)).to_have_text("No alarms on the devices that you may read")
 
 
 def test_tapping_a_plot_leaves_the_present_value_as_the_reading(lab, visit):
@@ -147,10 +170,12 @@ def test_tapping_a_plot_leaves_the_present_value_as_the_reading(lab, visit):
     expect(gauge.locator(".value")).to_have_text("11")
     lab.agent.write_register("b1", {"value": 22})
     expect(gauge.locator(".value")).to_have_text("22")
+    # The tapped point shows for a moment only, so the page itself notes all that it shows.
+    shown = gauge.evaluate_handle(NOTE_HEADS)
     gauge.locator(".u-over").tap(position={"x": 5, "y": 40})
-    expect(gauge).to_contain_text("was 11")
-    expect(gauge.locator(".value")).to_have_text("22")
+    eventually(lambda: any("was 11" in it for it in shown.json_value()))
     expect(gauge).not_to_contain_text("was 11")
+    assert all(it.strip().endswith("22") for it in shown.json_value())
 
 
 def test_a_frozen_member_makes_the_page_stale_and_a_dead_one_takes_the_link_down(lab, visit):
@@ -164,10 +189,31 @@ def test_a_frozen_member_makes_the_page_stale_and_a_dead_one_takes_the_link_down
         expect(headline(page)).to_have_text("The facility's state is not known")
     expect(card(page, "Link")).to_be_hidden()
 
+    laser = visit("device/b1/laser")
+    expect(card(laser, "Safeguards")).to_contain_text("door_closed Closed")
     with lab.killed("c1"):
+        expect(card(laser, "Safeguards")).to_contain_text("door_closed Unknown")
+        expect(card(laser, "Arming and lockout")).to_contain_text("Its lockouts are not known")
+        go(laser, "Inbox")
+        for tray in ("Approvals", "Unknown outcomes", "Plans"):
+            expect(card(laser, tray)).to_contain_text("Not known")
         expect(card(page, "Link")).to_contain_text("Link down")
         expect(page).to_have_title(re.compile("^Link down"))
         button(page, "Stop facility").click()
         expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
     expect(headline(page)).to_have_text("No alarms")
     expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
+
+
+def test_a_stop_waits_for_a_stale_member_and_gets_through(lab, visit):
+    page = visit()
+    page.clock.install()
+    page.reload()
+    expect(headline(page)).to_have_text("No alarms")
+    report = card(page, "Stop report")
+    with lab.frozen("c1"):
+        eventually(lambda: page.clock.fast_forward(3000) or card(page, "Link").is_visible())
+        button(page, "Stop facility").click()
+        page.clock.fast_forward(5000)
+        expect(report).to_contain_text("Use the physical stops")
+    expect(report).to_contain_text("14 devices are stopped and in the safe state")

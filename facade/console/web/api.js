@@ -89,8 +89,8 @@ async function exchange(body, { lane = "usual", patienceMs = PATIENCE_MS, keepal
   const givenUp = lane === "urgent" ? [] : [untilGivenUp()];
   let status = 0;
   const send = async () => {
-    if (!other && isMemberInDoubt()) await recognise(url);
     const signal = AbortSignal.any([AbortSignal.timeout(patienceMs), ...givenUp]);
+    if (!other && isMemberInDoubt()) await recognise(url, signal);
     const response = await post(url, body, { signal, keepalive });
     status = response.status;
     return response.text();
@@ -122,7 +122,8 @@ export async function callAnyMember(method, params, patienceMs) {
   const elsewhere = async () => {
     const isAnswered = await Promise.race([first.then(() => true, () => false), pause(HEAD_START_MS)]);
     if (isAnswered) return first;
-    return Promise.any(otherMembers().map(async (other) => call(method, params, { lane: "urgent", patienceMs, url: (await other).url })));
+    const others = otherMembers(AbortSignal.timeout(patienceMs));
+    return Promise.any(others.map(async (other) => call(method, params, { lane: "urgent", patienceMs, url: (await other).url })));
   };
   return Promise.any([first, elsewhere()]).catch(() => first);
 }

@@ -46,8 +46,12 @@ async function renewSummaries(/** @type {View} */ view) {
   if (listed) summaries.devices = new Map(listed.devices.map((device) => [device.device_id, device]));
 }
 
+/** When the member last answered, even if only with errors. */
+let heardAt = 0;
+
 /** @type {(answers: import("./api.js").Answers, askedAt: number) => void} */
 function take(answers, askedAt) {
+  heardAt = Date.now();
   try {
     const view = viewOf(answers, askedAt, summaries.devices, facility.value);
     learnMembers(me().facility, view.cluster.controls);
@@ -104,9 +108,8 @@ export function refresh() {
 }
 
 function markIfStale() {
-  const isOld = facility.value && Date.now() - facility.value.at > STALE_MS;
-  if (!isOld || link.value.state !== "live") return;
-  link.set({ state: "stale" });
+  if (Date.now() - heardAt <= STALE_MS) return;
+  if (link.value.state === "live") link.set({ state: "stale" });
   watch?.end();
 }
 

@@ -27,15 +27,16 @@ export const isMemberInDoubt = () => isInDoubt;
 /** Ends the calls that still wait for the present member, if the page gives that member up. */
 export const untilGivenUp = () => departure.signal;
 
-/** @type {(url: string, path: string) => Promise<Response>} It carries no token. */
-const probe = (url, path) => fetch(url + path, { redirect: "error", signal: AbortSignal.timeout(PROBE_MS) });
+/** @type {(url: string, path: string, signal?: AbortSignal) => Promise<Response>} It carries no token. */
+const probe = (url, path, signal = AbortSignal.timeout(PROBE_MS)) => fetch(url + path, { redirect: "error", signal });
 
 /**
  * Fails unless the address answers as this facility.
  * @param {string} url
+ * @param {AbortSignal} [signal] That of the call which waits for this. A slow member is still a member.
  */
-export async function recognise(url) {
-  const { endpoint_id } = await (await probe(url, "/.well-known/mhs.json")).json();
+export async function recognise(url, signal) {
+  const { endpoint_id } = await (await probe(url, "/.well-known/mhs.json", signal)).json();
   if (endpoint_id.split("/")[2] !== known.facility) throw new Error(`${url} is another facility's`);
   return url;
 }
@@ -51,10 +52,10 @@ function isInReach(/** @type {string} */ url) {
 /** A member has both `localhost` and a number, and a certificate may name only the one in use. */
 const isSpeltAsOurs = (/** @type {string} */ host) => (host === "localhost") === (location.hostname === "localhost");
 
-/** @returns {Promise<Member>[]} Each of the other members, once one of its addresses has been recognised. */
-export function otherMembers() {
+/** @type {(signal?: AbortSignal) => Promise<Member>[]} Each of the other members, once one of its addresses has been recognised. */
+export function otherMembers(signal) {
   const others = known.members.filter(({ urls }) => !urls.includes(member.value.url));
-  return others.map(async ({ name, urls }) => ({ name, url: await Promise.any(urls.filter(isInReach).map(recognise)) }));
+  return others.map(async ({ name, urls }) => ({ name, url: await Promise.any(urls.filter(isInReach).map((url) => recognise(url, signal))) }));
 }
 
 const hasQuorum = (/** @type {string} */ url) => probe(url, "/readyz").then((response) => response.ok, () => false);

@@ -2,7 +2,7 @@
 // the browser only goes there, and comes back with a code.
 
 import { Failure, NO_ANSWER, currentToken, failure } from "./api.js";
-import { member } from "./members.js";
+import { isMemberInDoubt, member, recognise } from "./members.js";
 
 const PATH = "/mhs/v1/sign-in";
 const PATIENCE_MS = 60_000;
@@ -22,7 +22,8 @@ async function step(body, token, patienceMs = PATIENCE_MS) {
   const url = member.value.url;
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
   const signal = AbortSignal.timeout(patienceMs);
-  const answer = await fetch(url + PATH, { method: "POST", headers, body: JSON.stringify(body), signal, redirect: "error" })
+  const answer = await Promise.resolve(isMemberInDoubt() && recognise(url, signal))
+    .then(() => fetch(url + PATH, { method: "POST", headers, body: JSON.stringify(body), signal, redirect: "error" }))
     .then((response) => response.json())
     .catch(() => ({ error: { data: { mhs_code: NO_ANSWER, message: `${new URL(url).host} did not answer` } } }));
   if (answer.error) throw new Failure(answer.error.data);

@@ -66,11 +66,14 @@ export const isSilent = (bench, view) => !bench.linked || bench.devices.some((id
 
 export const silentBenches = (/** @type {View} */ view) => view.cluster.benches.filter((bench) => isSilent(bench, view));
 
+/** Only an operator is told how many devices are hidden, or that none is. */
+export const isToldOfHidden = (/** @type {View} */ view) => view.cluster.benches.every((bench) => bench.hidden_devices !== undefined);
+
 /** @type {(view: View) => string | null} Why this token sees less than there is. */
-export function hiddenInWords({ hidden, devices, cluster }) {
+export function hiddenInWords(view) {
+  const { hidden, devices } = view;
   if (hidden) return `${counted(hidden, "device is", "devices are")} hidden from you, with their stops, alarms and unknown outcomes. A grant to read would show them.`;
-  const isTold = cluster.benches.every((bench) => bench.hidden_devices !== undefined);
-  return !devices.size && !isTold ? "Any devices here are hidden from you: no grant lets you read one." : null;
+  return !devices.size && !isToldOfHidden(view) ? "Any devices here are hidden from you: no grant lets you read one." : null;
 }
 
 /** @type {(view: View) => string[]} While there are any, an empty list does not mean that there is nothing. */

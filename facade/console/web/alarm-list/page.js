@@ -40,7 +40,7 @@ export function Alarms() {
       ? html`<ul class="alarms">${some.map((it) => html`<${AlarmItem} key=${it.id} alarm=${it} onChange=${onChange} />`)}</ul>`
       : html`<p class="aside">${empty}</p>`;
   const [shelved, others] = [alarms.filter((it) => it.shelved), alarms.filter((it) => !it.shelved)];
-  const seesAll = !asked.isStale && !blindSpots(view).length && !answer["x-fabric"].unreachable.length;
+  const seesAll = !asked.isStale && view.hasQuorum && !blindSpots(view).length && !answer["x-fabric"].unreachable.length;
 
   return html`
     <div class="heading"><h1>Alarms</h1><${Freshness} of=${asked} /></div>

@@ -2,7 +2,7 @@
 
 import { outputInWords } from "../alarms.js";
 import { DEADLINE_MS, Failure, call, commandId } from "../api.js";
-import { refresh, useFacility, useIsLive } from "../facility.js";
+import { refresh, useFacility } from "../facility.js";
 import { Form } from "../forms.js";
 import { html } from "../html.js";
 import { sendStop } from "../stop.js";
@@ -36,10 +36,10 @@ function countdownOf({ state, is_plan, remaining_ms }, { watchdog_ms }) {
 /** @param {{device: Manifest, status?: Safety}} props */
 export function Output({ device, status }) {
   const { device_id, safety: { estop, safe_state } } = device;
-  const [view, isLive] = [useFacility(), useIsLive()];
+  const view = useFacility();
   if (!estop.native && !safe_state.achieved_by?.length) return null;
-  const [output, cut] = isLive ? [status?.output, status?.last_cut] : [];
-  const isInDoubt = !isLive || !status || status.unreachable || (status.estop.engaged && !status.estop.confirmed);
+  const { output, last_cut: cut } = status ?? {};
+  const isInDoubt = !status || status.unreachable || (status.estop.engaged && !status.estop.confirmed);
   const countdown = output && countdownOf(output, device);
   const fate = cut?.unconfirmed ? "was ordered off, which is NOT confirmed," : "was cut";
   const about = circumstancesOf(view, device_id);

@@ -3,7 +3,7 @@ import { alarmsOf } from "../alarms.js";
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
 import { Receipts } from "../evidence/table.js";
-import { useFacility } from "../facility.js";
+import { useFacility, useIsLive } from "../facility.js";
 import { Freshness } from "../freshness.js";
 import { html } from "../html.js";
 import { Stops } from "../reset.js";
@@ -44,6 +44,8 @@ export function Device({ rest }) {
   const device_id = `mhs://${me().facility}/${rest}`;
   const view = useFacility();
   const status = view.safety.get(device_id);
+  // An old stop or alarm is still worth showing. An old “closed”, “armed” or “off” is not.
+  const present = useIsLive() ? status : undefined;
   const inForms = Object.values(commands.use()).map((command) => command?.id);
   const describe = () => call("mhs.devices.get", { device_id, include_state: false });
   /** @type {{answer?: Manifest, error?: WireError}} */
@@ -67,12 +69,12 @@ export function Device({ rest }) {
       <div>
         ${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}
         <${Limits} device=${device} status=${status} />
-        <${Safeguards} device=${device} status=${status} />
+        <${Safeguards} device=${device} status=${present} />
       </div>
       <div>
-        <${Output} device=${device} status=${status} />
+        <${Output} device=${device} status=${present} />
         <${Controls} device=${device} />
-        <${Custody} device=${device} status=${status} />
+        <${Custody} device=${device} status=${present} />
         <${Fidelity} device=${device} />
       </div>
     </div>

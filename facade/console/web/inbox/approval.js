@@ -6,7 +6,7 @@ import { html } from "../html.js";
 import { announce } from "../notices.js";
 import { signed } from "../signing.js";
 import { actionOf, capitalised, duration, pathOf, unitSign, words } from "../text.js";
-import { useEffect, useRef } from "../vendor/hooks.js";
+import { useLayoutEffect, useRef } from "../vendor/hooks.js";
 import { DeviceName, Facts, ModeTag, Table, Time, withCode } from "../widgets.js";
 import { ExactInput } from "./input.js";
 import { tellOfFailure, tellOfOvertaking } from "./late.js";
@@ -55,26 +55,29 @@ export function ApprovalItem({ approval }) {
   const given = approval.approved_by.map((it) => it.by);
   const obstacle = approval.refusal && `${capitalised(approval.refusal)}.`;
 
-  const isWriting = useRef(false);
-  useEffect(() => () => {
+  // The card goes as soon as another operator decides, so a press that is on its way meets nothing.
+  const [card, hasTyped, hasDecided] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(false), useRef(false)];
+  useLayoutEffect(() => () => {
     const isClosed = !facility.value?.approvals.some((it) => it.approval_id === approval_id);
-    if (isWriting.current && isClosed) tellOfOvertaking(approval, title);
+    const isAboutTo = me().isOperator && (hasTyped.current || card.current?.matches(":hover, :focus-within"));
+    if (isClosed && isAboutTo && !hasDecided.current) tellOfOvertaking(approval, title);
   }, []);
 
   /** @param {import("../forms.js").Entries} entries */
   async function decide({ choice, reason }) {
-    isWriting.current = false;
+    hasDecided.current = true;
     try {
       const { state } = await signed("x-fabric.approvals.decide", { approval_id, approve: choice === "approve", reason: reason || null });
       announce("good", `${STATES[state]}: ${title}.`);
     } catch (thrown) {
-      if (!(await tellOfFailure(approval, title, choice === "deny", errorOf(thrown)))) throw thrown;
+      hasDecided.current = await tellOfFailure(approval, title, choice === "deny", errorOf(thrown));
+      if (!hasDecided.current) throw thrown;
     }
     await refresh();
   }
 
   return html`
-    <article aria-label=${title} onInput=${() => (isWriting.current = true)}>
+    <article aria-label=${title} ref=${card} onInput=${() => (hasTyped.current = true)}>
       <div>
         <h3>${title}</h3>
         ${plan ? html`<${GatedSteps} steps=${plan.steps} />` : html`<p>${withCode(approval.summary)}</p>`}

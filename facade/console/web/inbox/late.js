@@ -34,7 +34,7 @@ export async function tellOfFailure(approval, title, isDenial, error) {
   return true;
 }
 
-/** The request left the inbox while this person was writing a reason. @type {(approval: Approval, title: string) => Promise<void>} */
+/** The request left the inbox while this person was about to decide it. @type {(approval: Approval, title: string) => Promise<void>} */
 export async function tellOfOvertaking(approval, title) {
   const { mayAct, text } = await whoDecided(approval);
   announce("warn", html`<p><strong>A request was closed before you had decided:</strong> ${title}.</p><p>${text} ${mayAct && lookAt(approval)}</p>`);

@@ -3,7 +3,7 @@
 import { me } from "../account.js";
 import { call } from "../api.js";
 import { useAnswer } from "../asking.js";
-import { blindSpots, unsettledIn, unsettledOutsidePlans, useFacility, waitsForPerson } from "../facility.js";
+import { blindSpots, unsettledIn, unsettledOutsidePlans, useFacility, useIsLive, waitsForPerson } from "../facility.js";
 import { BlindSpots } from "../freshness.js";
 import { html } from "../html.js";
 import { useLayoutEffect, useState } from "../vendor/hooks.js";
@@ -31,7 +31,7 @@ function useShifting(/** @type {string[]} */ keys) {
 }
 
 export function Inbox() {
-  const view = useFacility();
+  const [view, isLive] = [useFacility(), useIsLive()];
   const [answered, setAnswered] = useState(/** @type {string[]} */ ([]));
   const waiting = view.plans.filter(waitsForPerson).reverse();
   const unsettled = unsettledOutsidePlans(view);
@@ -43,9 +43,9 @@ export function Inbox() {
   const followed = view.plans.filter((plan) => answered.includes(plan.plan_id) && !waitsForPerson(plan));
   const planKey = (/** @type {Plan} */ plan) => `${plan.plan_id} ${plan.question?.number} ${plan.tasks?.map((it) => it.number)}`;
   const isShifting = useShifting([...approvals.map((it) => it.approval_id), ...outcomes.map((it) => it.receipt_id), ...waiting.map(planKey)]);
-  const none = (/** @type {string} */ text) => (view.inboxError ? "Not known." : text);
+  const none = (/** @type {string} */ text) => (view.inboxError || !isLive || !view.hasQuorum ? "Not known." : text);
   const known = unsettledIn(view).length ? "The plan below asks about its own. No other is open." : "None is open.";
-  const noOutcome = blindSpots(view).length ? "Not known: some devices cannot be seen from here." : known;
+  const noOutcome = !isLive || blindSpots(view).length ? "Not known: some devices cannot be seen from here." : known;
 
   return html`
     <h1>Inbox</h1>

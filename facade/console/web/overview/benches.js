@@ -77,7 +77,7 @@ export function Benches({ view }) {
             <div><h3>${bench.name}</h3><${Badge} tone=${tone}>${word}<//></div>
             <div class="tiles">
               ${ids.map((id) => html`<${Tile} key=${id} id=${id} view=${view} />`)}
-              ${!ids.length && html`<p class="aside">${bench.hidden_devices === 0 ? "It has no device." : "Its devices are hidden from you."}</p>`}
+              ${!ids.length && html`<p class="aside">${bench.hidden_devices === 0 ? "It has no device." : "Any devices there are hidden from you."}</p>`}
             </div>
           </div>`;
       })}

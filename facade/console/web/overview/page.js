@@ -6,7 +6,7 @@ import { html } from "../html.js";
 import { Stops } from "../reset.js";
 import { counted, naturally } from "../text.js";
 import { useState } from "../vendor/hooks.js";
-import { blindSpots, hiddenInWords } from "../view.js";
+import { blindSpots, hiddenInWords, isToldOfHidden } from "../view.js";
 import { Badge, Card, DeviceName, Icon, Notice, withCode } from "../widgets.js";
 import { RunningWork } from "../work/running.js";
 import { Benches } from "./benches.js";
@@ -24,7 +24,8 @@ function verdict(view, isLive, stops, concerns) {
   if (stops.length) return ["bad", `${counted(stops.length, "device is", "devices are")} stopped${concerns.length ? `; ${attention}` : ""}`];
   if (concerns.length) return [concerns[0].tone, attention];
   if (view.hidden) return ["unknown", `${counted(view.hidden, "device is", "devices are")} hidden from you`];
-  return hiddenInWords(view) ? ["unknown", "The devices are hidden from you"] : ["good", "No alarms"];
+  if (hiddenInWords(view)) return ["unknown", "The devices are hidden from you"];
+  return ["good", isToldOfHidden(view) ? "No alarms" : "No alarms on the devices that you may read"];
 }
 
 /** @param {{concerns: Concern[]}} props */

@@ -1,5 +1,5 @@
 import { me } from "../account.js";
-import { useFacility } from "../facility.js";
+import { useFacility, useIsLive } from "../facility.js";
 import { html } from "../html.js";
 import { planLink } from "../route.js";
 import { Card, Problem, Table, Time } from "../widgets.js";
@@ -23,9 +23,9 @@ function PlanTable({ title, plans, empty }) {
 
 /** @param {{rest: string}} props */
 export function Plans({ rest }) {
-  const { plans, inboxError } = useFacility();
+  const [{ plans, inboxError, hasQuorum }, isLive] = [useFacility(), useIsLive()];
   if (rest === "new") return html`<${NewPlan} />`;
-  const none = (/** @type {string} */ how) => (inboxError ? "Not known." : `No plan ${me().isOperator ? "" : "of yours "}${how}.`);
+  const none = (/** @type {string} */ how) => (inboxError || !isLive || !hasQuorum ? "Not known." : `No plan ${me().isOperator ? "" : "of yours "}${how}.`);
   return html`
     <div class="heading spread"><h1>Plans</h1><a class="button primary" href="#/plans/new">New plan</a></div>
     <${Problem} error=${inboxError} />

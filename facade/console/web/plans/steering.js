@@ -3,7 +3,7 @@ import { refresh } from "../facility.js";
 import { Confirm, Form } from "../forms.js";
 import { html } from "../html.js";
 
-const CANCEL_WARNING =
+export const CANCEL_WARNING =
   "Its running step stops and its finally steps run. Nothing is undone. What it has on goes off, unless the device is set to hold.";
 
 /** @param {{plan: Plan, onDone?: () => void}} props Whoever can see a plan may steer it. */

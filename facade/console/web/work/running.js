@@ -7,6 +7,7 @@ import { refresh, useFacility, useIsLive } from "../facility.js";
 import { Confirm } from "../forms.js";
 import { html } from "../html.js";
 import { announce } from "../notices.js";
+import { CANCEL_WARNING } from "../plans/steering.js";
 import { planLink, receiptLink } from "../route.js";
 import { actionOf, inBrief, pathOf, words } from "../text.js";
 import { Badge, Card, DeviceName } from "../widgets.js";
@@ -54,14 +55,13 @@ function Operation({ work }) {
 function PlanRun({ plan }) {
   const [{ plan_id, name, state }, isLive] = [plan, useIsLive()];
   const onConfirm = (/** @type {string | null} */ reason) => call("x-fabric.plans.cancel", { plan_id, reason }).finally(refresh);
-  const warning = "Its running steps stop, its final steps run, and its outputs go off.";
   return html`
     <li aria-label="Plan ${name}">
       <div>
         <p>Plan <a href=${planLink(plan_id)}><strong>${name}</strong></a></p>
         <p class="aside"><${Badge} tone=${isLive ? "note" : "unknown"}>${isLive ? words(state) : "Not known"}<//> ${plan.principal} · ${plan.steps_done} of ${plan.steps_total} steps</p>
       </div>
-      <${Confirm} verb="Cancel" subject="the plan ${name}" warning=${warning} keep="Let it run" onConfirm=${onConfirm} />
+      <${Confirm} verb="Cancel" subject="the plan ${name}" warning=${CANCEL_WARNING} keep="Let it run" onConfirm=${onConfirm} />
     </li>`;
 }
 
