@@ -176,7 +176,7 @@ impl Rotations {
                     format!("the rotation is unfinished at {member}: {}", error.message);
                 error
                     .reason("rotation_unfinished")
-                    .remedy("Run the command again.")
+                    .remedy("Run the command again once that member is up, or it will be shut out.")
             })?);
         }
         Ok(benches)
