@@ -5,6 +5,7 @@ mod error_queue;
 mod readback;
 mod steps;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,8 +53,9 @@ pub struct Terminal {
     /// A reply never came, and with no identity query to mark the place, it may come yet.
     is_reply_owed: bool,
     refused_reply: Option<String>,
-    /// Whether the instrument says nothing to a command that it takes. None until one was sent.
-    is_silent_after_commands: Option<bool>,
+    /// For each kind of write that was sent on this connection: whether the instrument has always
+    /// taken it without a word.
+    is_silent_after: BTreeMap<String, bool>,
 }
 
 /// Whether any text of the profile has XON or XOFF in it, as a prompt or a word may.
@@ -117,7 +119,7 @@ impl Terminal {
             stop_preemptions: 0,
             is_reply_owed: false,
             refused_reply: None,
-            is_silent_after_commands: None,
+            is_silent_after: BTreeMap::new(),
             settings,
             gpib,
         })
@@ -137,6 +139,8 @@ impl Terminal {
         let port = self.bus.open(millis(self.settings.timeout_ms)).await;
         let port = port.map_err(|error| format!("cannot be reached: {error}"))?;
         self.openings += 1;
+        // It may have been restarted, or replaced, and answer differently now.
+        self.is_silent_after.clear();
         let link = Link::new(port, self.tap.clone(), self.gpib);
         let exchange = Exchange::new(link, self.settings.clone(), self.framing.clone());
         self.exchange.insert(exchange).prepare().await?;
@@ -271,7 +275,7 @@ impl Terminal {
         wait.await;
         let Some(complete) = settings.complete.as_ref().filter(|_| waits_for_work) else {
             let said = exchange.follow_up(command, is_stop, timeout_ms).await?;
-            self.note_said(&said);
+            self.note_said(order, &said);
             return Ok(said);
         };
         exchange.skip_prompt_or_echo(command).await?;

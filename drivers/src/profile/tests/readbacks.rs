@@ -84,6 +84,25 @@ async fn what_an_instrument_says_to_a_command_is_never_taken_for_a_reading() {
 }
 
 #[tokio::test]
+async fn silence_after_one_setting_says_nothing_of_another() {
+    let mut meter_itself = keeping(|_| "");
+    let fake = Fake::on_socket(move |line: &str| match line {
+        "ON 1" | "ON?" => "1\n".to_owned(),
+        _ => meter_itself(line),
+    });
+    let fake = fake.await;
+    let switch = "[[resource.property]]\nname = 'on'\ntype = 'boolean'\nreadback = {}\n\
+                  wire.query = 'ON?'\nwire.set = 'ON {value}'\n[stop]";
+    let meter = meter().replace("[stop]", switch);
+    let rig = rig(&fake.address, &[IDENTITY, NO_TIMEOUT], &meter);
+    write(&rig, &fake, 1).await;
+    for _ in 0..2 {
+        assert_eq!(rig.write(json!({"on": true})).await.unwrap().shown, None);
+    }
+    assert_eq!(write(&rig, &fake, 2).await.0, json!({"level": 2.0}));
+}
+
+#[tokio::test]
 async fn a_refusal_ahead_of_the_readback_fails_the_write() {
     let say = |sent: &str| if sent == "2.0" { "ERR 5\n" } else { "" };
     let fake = Fake::on_socket(keeping(say)).await;
