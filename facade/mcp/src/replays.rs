@@ -113,6 +113,7 @@ impl Projection {
                 return false;
             };
             let then = origin.state.as_ref().and_then(|it| it.get(resource));
+            let carried = (origin.carried.as_ref()).and_then(|it| it.state.get(resource));
             let is_safety = |field: &str| {
                 safe_values
                     .get(resource)
@@ -122,6 +123,7 @@ impl Projection {
             let has_changed = now.state.iter().any(|(field, value)| {
                 let set = origin.input.get(field).filter(|_| is_own);
                 let left = then.and_then(|it| it.get(field)).or(set);
+                let left = left.or(carried.and_then(|it| it.get(field)));
                 (set.is_some() || is_safety(field))
                     && left.is_some_and(|left| !same_value(left, value))
             });

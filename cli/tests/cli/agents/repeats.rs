@@ -149,7 +149,13 @@ fn an_old_id_is_an_error_once_its_effect_is_gone_and_a_switch_off_is_never_held_
     let off_again = with(&switch(false), "command_id", "off");
     host.succeeds("mhs__write", &off_again);
     assert_says(&host.succeeds("mhs__write", &off_again).1, NOTHING_NOW, &[]);
+    let set_while_off =
+        json!({"device_id": "b1/psu", "patch": {"voltage": 1}, "command_id": "set"});
+    host.succeeds("mhs__write", &set_while_off);
     host.succeeds("mhs__write", &switch(true));
+    // That write did not read the switch, so its receipt has only carried it.
+    let (_, words) = host.fails("mhs__write", &set_while_off);
+    assert_says(&words, NOTHING_NOW, &["no longer hold"]);
     let (content, words) = host.fails("mhs__write", &off_again);
     assert_eq!(content["receipt"]["status"], "completed");
     assert_says(
