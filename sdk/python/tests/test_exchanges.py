@@ -84,3 +84,38 @@ def test_ctrl_c_while_a_short_command_is_unanswered_cancels_it(stand_in):
     finally:
         signal.signal(signal.SIGINT, former)
     assert len(set(command_ids)) == 1
+
+
+def test_what_a_signals_handler_raises_is_not_taken_for_the_commands_outcome(stand_in):
+    device, command_ids = "mhs://f/b1/pump", []
+    binding = {"capability_id": "cap.actuation.pump.v1", "resource": "pump"}
+    receipt = binding | {"receipt_id": "r", "device_id": device, "status": "completed"}
+
+    def answer(request):
+        match request["method"]:
+            case "mhs.session.open":
+                return result(session_id="s", mode="simulated", device_ids=[device], ttl_s=30)
+            case "mhs.devices.get":
+                return result(device_id=device, capabilities=[binding])
+            case "mhs.command":
+                command_ids.append(request["params"]["command_id"])
+                if len(command_ids) == 1:
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                    return HANG
+                return result(**receipt, command_id=command_ids[-1])
+        return result()
+
+    def give_up(*_):
+        raise LookupError
+
+    member = stand_in(answer)
+    former = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        # The session's end waits for the outcome, and must not raise that error again.
+        with labfabric.connect(member.url) as client, client.session() as session:
+            pump = session["pump"]
+            with pytest.raises(LookupError):
+                pump.call("pump")
+    finally:
+        signal.signal(signal.SIGUSR1, former)
+    assert len(set(command_ids)) == 1

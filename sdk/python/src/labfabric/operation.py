@@ -165,10 +165,11 @@ class Operation:
             return
         try:
             answer = call()
-        except Exception as error:  # noqa: BLE001
+        except MhsError as error:
             self._answer.set_exception(error)
         except BaseException:
-            # Ctrl-C has cost the connection. A second copy of the command gets the first's answer.
+            # Ctrl-C, or whatever else a signal's handler raised, has cost the connection. A second
+            # copy of the command gets the first's answer.
             in_background(call, self._answer)
             raise
         else:
