@@ -15,6 +15,9 @@ import { Notice } from "../widgets.js";
  * @typedef {import("./load.js").Stretch} Stretch
  */
 
+/** In uPlot's join: a break in one line lasts over the times at which only the others have samples. */
+const EXPAND_NULLS = 2;
+
 const seconds = (/** @type {string} */ time) => Date.parse(time) / 1000;
 
 /** The times in which an alarm about one of these fields, or about its whole device, had its cause. @type {(series: Series[], loaded: Loaded, present: Api.AlarmStatus[]) => Stretch[]} */
@@ -54,7 +57,8 @@ function Readout({ series: { path, field, unit, isFlag, columns }, at = Infinity
 /** @param {{series: Series[], loaded: Loaded, showsLimits: boolean, onZoom: (from: number, to: number) => void}} props */
 export function Panel({ series, loaded, showsLimits, onZoom }) {
   const [point, setPoint] = useState(/** @type {number | null} */ (null));
-  const data = useMemo(() => uPlot.join(series.map((it) => it.columns)), [loaded]);
+  const tables = series.map((it) => it.columns);
+  const data = useMemo(() => uPlot.join(tables, tables.map((columns) => columns.map(() => EXPAND_NULLS))), [loaded]);
   const colourOf = (/** @type {Series} */ one) => loaded.series.indexOf(one);
   const traces = series.flatMap((it) => ["low", "high", it.isFlag ? "steps" : "line"].map((style) => ({ style, colour: colourOf(it) })));
 
