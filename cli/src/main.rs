@@ -82,7 +82,7 @@ fn main() -> ExitCode {
         shell::remark(format_args!("error: {error:#}"));
         if error.is::<AddressInUse>() {
             AddressInUse::EXIT_CODE.into()
-        } else if error.is::<NameTaken>() {
+        } else if error.is::<NameTaken>() || error.is::<restore::UnusableRootKey>() {
             EXIT_USAGE.into()
         } else if error.is::<Interrupted>() {
             EXIT_INTERRUPTED.into()

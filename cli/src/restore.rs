@@ -1,11 +1,11 @@
 //! `labfabric restore`: a new generation of a facility, from a backup.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use fabric_trust::RootKey;
+use fabric_trust::{RootKey, TrustError};
 use fabric_up::Readers;
 use fabric_up::founding::{self, CA_FILE, CONTROL_FILE, DATA, DRAFT, OPERATOR_TOKEN, ROOT_KEY};
 
@@ -24,13 +24,19 @@ pub struct Options {
     first: FirstMember,
 }
 
+/// A mistake on the command line, as it is for every command that takes the key.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct UnusableRootKey(TrustError);
+
 pub fn run(options: Options) -> anyhow::Result<()> {
     let Options {
         from,
         root_key,
         first,
     } = options;
-    let root = root_key.as_deref().map(RootKey::read).transpose()?;
+    let root = root_key.as_deref().map(RootKey::read).transpose();
+    let root = root.map_err(UnusableRootKey)?;
     let mut backups = Vec::new();
     for path in &from {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -44,6 +50,11 @@ pub fn run(options: Options) -> anyhow::Result<()> {
         &first.name,
         founding::operator(),
     );
+    // Beside the files of an interrupted attempt, the draft must stay to mark them as unfinished.
+    if restored.is_err() && !folder.has(CA_FILE) {
+        let _removed_or_not = fs::remove_file(folder.at(CONTROL_FILE))
+            .and_then(|()| fs::remove_dir_all(folder.at(DRAFT)));
+    }
     let names: Vec<_> = from.iter().map(|path| path.to_string_lossy()).collect();
     let restored =
         restored.with_context(|| format!("nothing was restored from {}", names.join(" and ")))?;
@@ -86,12 +97,18 @@ pub fn run(options: Options) -> anyhow::Result<()> {
 
 Every token, session, approval, permit and lease is void. {OPERATOR_TOKEN} holds a new operator's token.
 
+{CONTROL_FILE} is new. Copy [api] and [sign_in] into it from an old member's: without [sign_in], nobody can sign in.
+
 Starting this member shuts out the old members for good, at every bench and member that it meets.
 For a drill, start it only where it cannot reach them.
 
   {start}
 
-Benches return by themselves and send the receipts that the backup lacked.",
+Benches return by themselves and send the receipts that the backup lacked. Then:
+
+  - Add the second person again, with `labfabric people add`. Until then there is one operator.
+  - Do again what operators did after the backup. Grants made since are gone, and those removed since are back.
+  - Send whoever verifies your evidence a new checkpoint. One from after the backup no longer matches.",
         facility = contents.endpoint_id,
         dir = folder.path(),
         as_of = contents.as_of,

@@ -180,7 +180,7 @@ impl Member {
         let handlers = Handlers {
             admissions: admissions.clone(),
             approvals: approvals.clone(),
-            configuration: Configuration::new(cluster, approvals),
+            configuration: Configuration::new(cluster, approvals, sign_ins.is_some()),
             custody: Custody::new(cluster, orders),
             // A decision makes a receipt at the bench, which the router sees to the record.
             decisions: Decisions::new(&Runtime {

@@ -107,6 +107,8 @@ pub struct SignedRun {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CheckedSignature {
     pub receipt_id: ReceiptId,
+    /// The id of the principal that signed. Two people may have one name.
+    pub signer: String,
     #[serde(flatten)]
     pub signed: SignedRun,
     pub state: SignatureState,
@@ -141,6 +143,9 @@ impl fmt::Display for CheckedSignature {
         if self.later > 0 {
             write!(f, ", and NOT the {} since", count(self.later, "receipt"))?;
         }
+        if self.signer != self.signed.signature.name {
+            write!(f, ". The signer is {}", self.signer)?;
+        }
         for gap in &self.signed.gaps {
             write!(f, ". When it was signed: {gap}")?;
         }
@@ -154,6 +159,7 @@ impl fmt::Display for CheckedSignature {
 /// Compares one signature with its run's receipts, which it is shown oldest first.
 pub struct SignatureCheck {
     receipt_id: ReceiptId,
+    signer: String,
     signed: SignedRun,
     found: Option<Covered>,
     later: u64,
@@ -165,6 +171,7 @@ impl SignatureCheck {
         let input = is_signing(receipt).then_some(&receipt.vendor.fabric.input)?;
         Some(Self {
             receipt_id: receipt.receipt_id,
+            signer: receipt.principal.as_ref()?.id.clone(),
             signed: SignedRun::deserialize(input).ok()?,
             found: None,
             later: 0,
@@ -197,6 +204,7 @@ impl SignatureCheck {
         };
         CheckedSignature {
             receipt_id: self.receipt_id,
+            signer: self.signer,
             signed: self.signed,
             state,
             later: self.later,

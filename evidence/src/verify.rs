@@ -10,6 +10,7 @@ mod seals;
 mod signer;
 #[cfg(test)]
 mod tests;
+mod warnings;
 mod witness;
 
 use std::collections::{BTreeMap, HashSet};
@@ -30,6 +31,8 @@ pub use self::proofs::{Proof, ProofKind, Stamps};
 use self::revoked::Revocations;
 use self::seals::{BenchHeads, PageSeals};
 pub use self::signer::End;
+use self::warnings::Warnings;
+pub use self::warnings::{Warning, WarningKind};
 pub use self::witness::Witness;
 use super::{ARCHIVED, BUNDLE_VERSION, Bundle, Genesis, Marker, RETENTION};
 
@@ -73,6 +76,9 @@ pub struct Verified {
     pub proven: Vec<Proof>,
     #[serde(default)]
     pub stamps: Stamps,
+    /// Restores, witnesses' alarms and misdated stamps. They fail nothing.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 impl Verified {
@@ -111,6 +117,7 @@ pub struct Verifier {
     witnesses: usize,
     bench_heads: BenchHeads,
     proofs: Proofs,
+    warnings: Warnings,
     revocations: Revocations,
     so_far: Result<Option<Verified>, MhsError>,
 }
@@ -124,6 +131,7 @@ impl Verifier {
             witnesses: 0,
             bench_heads: BenchHeads::new(),
             proofs: Proofs::default(),
+            warnings: Warnings::default(),
             revocations: Revocations::default(),
             so_far: Ok(None),
         })
@@ -178,7 +186,15 @@ impl Verifier {
         }
         let revoked_before = self.revocations.revoked_before();
         if let Some(witness) = self.unmet.first() {
-            let error = witness.why_unmet(&verified);
+            let mut error = witness.why_unmet(&verified);
+            let mut restores = self.warnings.restores.iter();
+            if let Some(restore) = restores.find(|it| witness.is_cut_off_by(it, verified.chain)) {
+                error.message += &format!("; {}", restore.describe());
+                return Err(error.detail("cut_after", restore.after).remedy(
+                    "The witness saw receipts that the restore dropped. Keep it as proof of that, \
+                     ask the facility why, and get a new checkpoint.",
+                ));
+            }
             return Err(match witness.signed() {
                 Some((issuance, _)) if issuance.generation < revoked_before => error.remedy(
                     "The witness is signed under a key that has been revoked. \
@@ -193,6 +209,7 @@ impl Verifier {
             (verified.signed_by, verified.end) = (None, End::Unsigned);
         }
         verified.issuance.revoked_before = revoked_before;
+        verified.warnings = self.warnings.finish(self.proofs.misdated());
         (verified.proven, verified.stamps) = self.proofs.finish(revoked_before)?;
         verified.gaps = verified.find_gaps();
         verified.partial = !verified.gaps.is_empty();
@@ -223,6 +240,7 @@ impl Verifier {
                 }
                 None => {
                     verified.unsealed += 1;
+                    self.warnings.receipt(&entry);
                     verified.archived |= marks_archive(&entry.receipt, verified.start);
                     None
                 }
@@ -420,6 +438,7 @@ fn begin(page: &Bundle, start: Head) -> Verified {
         witnesses: 0,
         proven: Vec::new(),
         stamps: Stamps::default(),
+        warnings: Vec::new(),
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use fabric_config::ControlConfig;
 use fabric_control::Summary;
+use fabric_evidence::lacking;
 use fabric_schemas::{Code, Digest, Digester, MhsError};
 use tokio::task::block_in_place;
 
@@ -71,6 +72,13 @@ impl Backup {
         }
         if let Some(gaps) = contents.gaps() {
             output::note(format!("warning: {gaps}"));
+        }
+        if !summary.pending.is_empty() {
+            let more = match summary.more_pending {
+                0 => String::new(),
+                more => format!(", and likewise from {more} more"),
+            };
+            output::note(format!("warning: {}{more}", lacking(&summary.pending)));
         }
         Ok(Exit::Success)
     }

@@ -164,6 +164,11 @@ impl Logout {
             (false, true) => output::line("signed out"),
             (false, false) => output::line("nobody was signed in"),
         }
+        if held.is_some_and(|it| !it.is_sign_in()) {
+            output::note(
+                "The token is forgotten here, but stays valid until `labfabric tokens revoke` ends it.",
+            );
+        }
         Ok(Exit::Success)
     }
 }

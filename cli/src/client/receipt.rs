@@ -1,5 +1,6 @@
 //! A receipt as a person reads it.
 
+use fabric_access::permit::APPROVERS_COUNT_AS;
 use fabric_facade::Document;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::INTERRUPTED;
@@ -89,8 +90,14 @@ fn facts(
         facts.extend(["reached", "unconfirmed"].map(ramped));
     }
     let approvals = receipt.approvals.iter();
-    let approvers =
-        Vec::from_iter(approvals.map(|it| format!("{} at {}", it.principal, it.approved_at)));
+    let people = receipt.vendor.other.get(APPROVERS_COUNT_AS);
+    let approvers = Vec::from_iter(approvals.map(|it| {
+        let (name, at) = (&it.principal, it.approved_at);
+        match people.and_then(|people| people[name].as_str()) {
+            Some(person) => format!("{name} (counts as {person}) at {at}"),
+            None => format!("{name} at {at}"),
+        }
+    }));
     facts.push(("approved by", output::word(&approvers)));
     if let Some((resolution, at)) = receipt.vendor.resolution.as_ref().zip(receipt.ended_at) {
         facts.push(("resolved", format!("at {at}, {resolution}")));

@@ -72,7 +72,13 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
     (PLAN_MARKS, Kind::Plan),
     (&["shared", "affects"], Kind::Topology),
     (
-        &["durability", "retention_days", "time_stamps"],
+        &[
+            "durability",
+            "retention_days",
+            "time_stamps",
+            "fresh_sign_in",
+            "operator_accounts",
+        ],
         Kind::Settings,
     ),
 ];

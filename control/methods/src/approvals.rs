@@ -20,6 +20,7 @@ use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::StopEpoch;
 use fabric_schemas::manifest::RiskClass;
+use fabric_schemas::principal::person_tag;
 use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt, input_digest};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde_json::{Value, json};
@@ -80,6 +81,13 @@ fn consents(signoffs: &[Signoff], permit_id: &PermitId) -> Vec<ApprovalEntry> {
         evidence_ref: Some(signoff.receipt_id.to_string()),
     };
     signoffs.iter().map(consent).collect()
+}
+
+/// The approver's name and the person behind it, if an operator issued its token.
+fn counts_as(signoff: &Signoff) -> Option<(String, String)> {
+    let (name, holder) = (&signoff.by, signoff.holder.as_ref()?.to_string());
+    let is_signed_in = person_tag(name).is_some();
+    (!is_signed_in && *name != holder).then(|| (name.clone(), holder))
 }
 
 /// For a call that needs nobody's approval, the grant that allows it stands in.
@@ -189,9 +197,10 @@ impl Approvals {
         };
         let asking = self.request_permit(caller, permit_request, Duration::ZERO);
         asking.await.map(drop).map_err(|error| match error.code {
-            Code::ApprovalRequired => error.remedy(
-                "This takes two people. Repeat it within 5 minutes of the other's approval.",
-            ),
+            Code::ApprovalRequired => error.remedy(format!(
+                "It takes two people to {}. Repeat it within 5 minutes of the other's approval.",
+                fabric_schemas::json::abridge(act, 400)
+            )),
             _ => error,
         })
     }
@@ -254,6 +263,7 @@ impl Approvals {
                 [] => vec![consent_by_rule(permit_request, &id, now)],
                 _ => consents(signoffs, &id),
             },
+            counts_as: signoffs.iter().filter_map(counts_as).collect(),
             id,
             serial: 0,
             subject: permit_request.subject.clone(),
@@ -269,7 +279,7 @@ impl Approvals {
             .recorder
             .receipt(&caller.principal, CapabilityId::PERMIT, input);
         let mut receipt = self.in_session_of(permit_request, receipt);
-        receipt.approvals.clone_from(&permit.approvals);
+        permit.note_in(&mut receipt);
         let change = ApprovalChange::Issue(approval_id, Box::new(permit.clone()));
         if self
             .recorder

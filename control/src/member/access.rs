@@ -128,6 +128,8 @@ impl Handler<CreateToken> for Rights {
         } = params;
         (principal.check()).map_err(|why| invalid_param("principal.id", &why))?;
         check_kind(&principal)?;
+        let issuer = &request.caller.holder;
+        (self.cluster.state().access).check_name_is_free(&principal.id, issuer)?;
         if scopes
             .as_ref()
             .is_some_and(|scopes| scopes.len() > MAX_SCOPES)
@@ -149,7 +151,7 @@ impl Handler<CreateToken> for Rights {
             expires_at: ttl.map(|ttl| now.plus(ttl)),
             revoked_at: None,
             sign_in: None,
-            holder: Some(request.caller.holder.clone()),
+            holder: Some(issuer.clone()),
         };
         let change = AccessChange::CreateToken(token_hash(&secret), token.clone());
         let input = json!({"token": token, "reason": reason});

@@ -102,6 +102,7 @@ impl Backups {
             let written = backup::write(&record, Vec::new(), &file_store, &authority, |part| {
                 send(Ok(part.into()))
             });
+            let written = written.map(|summary| summary.lacking(pending));
             if let (Ok(summary), true) = (&written, with_summary) {
                 let text = json!(summary).to_string();
                 drop(send(Ok(format!("{text:BACKUP_SUMMARY_BYTES$}").into())));

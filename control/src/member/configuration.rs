@@ -36,11 +36,13 @@ pub struct Configuration {
     cluster: Arc<Cluster>,
     recorder: Recorder,
     approvals: Approvals,
+    has_provider: bool,
 }
 
 impl Configuration {
-    pub fn new(cluster: &Arc<Cluster>, approvals: &Approvals) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, approvals: &Approvals, has_provider: bool) -> Self {
         Self {
+            has_provider,
             approvals: approvals.clone(),
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
@@ -83,8 +85,13 @@ impl Handler<SetSettings> for Configuration {
         }
         refuse_tokens(request.params)?;
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        let loosened = loosened(&self.cluster.state().facility()?.settings, &settings);
-        if let Some(act) = loosened {
+        let held = self.cluster.state().facility()?.settings.clone();
+        if settings.fresh_sign_in && !held.fresh_sign_in && !self.has_provider {
+            let cause = "this member has no identity provider, so nobody could approve or sign";
+            let remedy = "First add `[sign_in]` to every member's file; see docs/sign-in.md.";
+            return Err(invalid_param("fresh_sign_in", cause).remedy(remedy));
+        }
+        if let Some(act) = loosened(&held, &settings) {
             (self.approvals)
                 .require_second_person(request.caller, &act, json::to_value(&settings))
                 .await?;

@@ -16,8 +16,12 @@ fn unmatched(pattern: &str, names: &[&str], lack: &str) -> Option<String> {
     if names.iter().any(|name| glob(pattern, name)) {
         return None;
     }
-    // People leave out the first part: `night` for `human:night`, `laser` for `b1/laser`.
-    let last_part = |name: &str| name.rsplit([':', '/']).next().map(str::to_lowercase);
+    // People leave out the first part: `night` for `human:night`, `laser` for `b1/laser`. Nor
+    // do they know the tag after the `~` of somebody who signs in.
+    let last_part = |name: &str| {
+        let untagged = name.split('~').next()?;
+        untagged.rsplit([':', '/']).next().map(str::to_lowercase)
+    };
     let same_end = || (names.iter().copied()).find(|it| last_part(it) == last_part(pattern));
     let meant = same_end().or_else(|| nearest(pattern, names));
     let offer = meant.map(|name| format!(" Did you mean `{name}`?"));
@@ -30,7 +34,9 @@ pub fn unknown_principal(pattern: &str, state: &State) -> Option<String> {
     let tokens = state.access.tokens.values();
     let sign_ins = tokens.clone().filter_map(|token| token.sign_in.as_ref());
     let groups = sign_ins.flat_map(|sign_in| &sign_in.confirmation.groups);
-    let principals = tokens.map(|token| token.principal.id.as_str());
+    // A person is offered before their agents.
+    let (people, others): (Vec<_>, Vec<_>) = tokens.partition(|it| it.principal.is_person());
+    let principals = (people.into_iter().chain(others)).map(|it| it.principal.id.as_str());
     let names: Vec<_> = principals.chain(groups.map(String::as_str)).collect();
     let lack = match pattern.starts_with(&group_name("")) {
         true => "Nobody who is signed in is a member of",
@@ -60,5 +66,7 @@ mod tests {
         }
         assert!(!unknown_device("oven", &paths).unwrap().contains("mean"));
         assert_eq!(unknown_device("b1/*", &paths), None);
+        let hint = unmatched("alice", &["person:alice~3f9a2c1e04b7"], "").unwrap();
+        assert!(hint.ends_with("`person:alice~3f9a2c1e04b7`?"), "{hint}");
     }
 }

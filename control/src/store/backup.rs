@@ -13,7 +13,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use fabric_control_core::state::{Proposal, Row, RowKey, Run};
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::FacilityTime;
-use fabric_schemas::{Digest, Digester, EndpointId, Timestamp};
+use fabric_schemas::{Digest, Digester, EndpointId, Name, Timestamp};
 use fabric_trust::{Authority, Certificate, RootKey};
 use redb::{ReadableDatabase, ReadableTable};
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,9 @@ const AGE_TITLE: &[u8] = b"age-encryption.org/";
 const MAX_PART_BYTES: u64 = 80 * 1024 * 1024;
 /// A restore commits runs in groups of about this size.
 const GROUP_BYTES: usize = 4 * 1024 * 1024;
+
+/// A summary has a fixed length.
+const MAX_PENDING_NAMES: usize = 3;
 
 /// What a backup holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,9 +79,19 @@ pub struct Summary {
     /// Of the file.
     pub digest: Digest,
     pub is_encrypted: bool,
+    /// The first few of the benches that could not be asked for their newest receipts.
+    pub pending: Vec<Name>,
+    pub more_pending: usize,
 }
 
 impl Summary {
+    pub fn lacking(mut self, mut benches: Vec<Name>) -> Self {
+        self.more_pending = benches.len().saturating_sub(MAX_PENDING_NAMES);
+        benches.truncate(MAX_PENDING_NAMES);
+        self.pending = benches;
+        self
+    }
+
     pub fn contents(&self) -> Contents {
         Contents {
             history_missing: self.history_missing,
@@ -203,6 +216,8 @@ pub fn write(
         contents,
         digest: outlet.1.finish(),
         is_encrypted: !authority.is_root(),
+        pending: Vec::new(),
+        more_pending: 0,
     })
 }
 

@@ -157,6 +157,9 @@ fn checks(verified: &Verified) -> Markup {
                 "Receipts " (first) " to " (last) " form one unbroken hash chain, which ends at "
                 code { (verified.head.digest) } "."
             }
+            @for warning in &verified.warnings {
+                li { strong { "Warning: " } (warning.message) "." }
+            }
             @for (bench, sealed) in &verified.sealed {
                 li { "The bench " (bench) " sealed " (count(*sealed, "receipt")) ", with a key that the trusted CA certified." }
             }

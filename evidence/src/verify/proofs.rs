@@ -4,6 +4,7 @@
 //! export can as well remove it, and a merged backup brings in stamps of another history.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::millis;
@@ -12,12 +13,14 @@ use fabric_timestamp::Roots;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Entry;
+use super::{Entry, Warning, WarningKind};
 use crate::{Bundle, TIME_STAMPED, TimeStamped};
 
 /// How far behind its own receipt a stamp's head may be. That is the receipts of a few seconds.
 const MAX_UNSTAMPED: usize = 1 << 18;
 const MAX_PROOFS: usize = 100_000;
+/// How far two sound clocks may be apart.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(60);
 
 /// The receipts up to `seq` were as they are now at the time `at`, by the word of `by`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -46,9 +49,13 @@ pub struct Stamps {
     pub found: u64,
     /// Without an authority's root, none is.
     pub verified: u64,
-    /// The most that a receipt's time lies before that of the first verified stamp over it. A
-    /// history that was rewritten and stamped again shows here.
+    /// The first verified stamp. A history that was rewritten and stamped again shows in its
+    /// date, or in the longest wait.
+    pub first: Option<Proof>,
+    /// Of the receipts after those, the most that one's time lies before that of its stamp.
     pub longest_wait_ms: Option<u64>,
+    /// The receipt that waited so long.
+    pub longest_wait_seq: Option<u64>,
     /// Why the latest stamp that was checked in vain does not count.
     pub fault: Option<String>,
 }
@@ -59,6 +66,10 @@ pub(super) struct Proofs {
     /// Each prover's that reaches furthest.
     furthest: BTreeMap<(ProofKind, String), Proof>,
     stamps: Stamps,
+    /// The date of the latest verified stamp.
+    stamped_at: Timestamp,
+    /// How many verified stamps have a date that cannot be, and the latest of them.
+    misdated: Option<(u64, Warning)>,
     /// The receipts that no verified stamp covers, each with its time. Empty without `roots`.
     unstamped: VecDeque<(Head, Timestamp)>,
     /// Each bench, with the id of a key that has sealed its receipts.
@@ -112,17 +123,64 @@ impl Proofs {
         let stamp = self.roots.verify(&token, &input.head.digest);
         let stamp = stamp.map_err(|error| error.to_string())?;
 
-        let oldest = self.unstamped.drain(..=place).map(|(_, time)| time).min();
-        let wait_ms = oldest.map(|oldest| millis(stamp.at.since(oldest)));
-        self.stamps.longest_wait_ms = self.stamps.longest_wait_ms.max(wait_ms);
-        self.stamps.verified += 1;
-        self.add(Proof {
+        let proof = Proof {
             kind: ProofKind::Authority,
             by: stamp.authority,
             seq: input.head.seq,
             at: stamp.at,
-        });
+        };
+        self.cover(place, proof);
         Ok(())
+    }
+
+    /// Takes in a verified stamp of the receipt at this place in `unstamped`.
+    fn cover(&mut self, place: usize, proof: Proof) {
+        self.check_date(&proof, self.unstamped[place].1);
+        let covered = self.unstamped.drain(..=place);
+        let oldest = covered.min_by_key(|(_, time)| *time);
+        let stamps = &mut self.stamps;
+        if stamps.first.is_none() {
+            stamps.first = Some(proof.clone());
+        } else if let Some((head, time)) = oldest {
+            let wait_ms = Some(millis(proof.at.since(time)));
+            if wait_ms > stamps.longest_wait_ms {
+                (stamps.longest_wait_ms, stamps.longest_wait_seq) = (wait_ms, Some(head.seq));
+            }
+        }
+        stamps.verified += 1;
+        self.add(proof);
+    }
+
+    /// A misdated stamp still counts, because the wrong clock may be the facility's.
+    fn check_date(&mut self, stamp: &Proof, written_at: Timestamp) {
+        let Proof { seq, at, .. } = *stamp;
+        let previous = std::mem::replace(&mut self.stamped_at, at);
+        let earlier = [
+            ("that receipt", written_at),
+            ("the previous stamp", previous),
+        ];
+        let is_after = |(_, time): &(&str, Timestamp)| time.since(at) > CLOCK_TOLERANCE;
+        let Some((what, time)) = earlier.into_iter().find(is_after) else {
+            return;
+        };
+        let warning = Warning {
+            kind: WarningKind::MisdatedStamp,
+            seq,
+            message: format!(
+                "the stamp of receipt {seq} is dated {at}, before {what} ({time}), so the authority's clock or the facility's was wrong"
+            ),
+        };
+        let before = self.misdated.as_ref().map_or(0, |(count, _)| *count);
+        self.misdated = Some((before + 1, warning));
+    }
+
+    /// One warning for all, since a wrong clock misdates thousands.
+    pub fn misdated(&self) -> Option<Warning> {
+        let (count, mut latest) = self.misdated.clone()?;
+        if count > 1 {
+            latest.message += &format!("; it is the latest of {count} such stamps");
+        }
+        Some(latest)
     }
 
     /// For a page whose links and seals hold.
@@ -158,5 +216,46 @@ impl Proofs {
             }
         }
         Ok((self.furthest.into_values().collect(), self.stamps))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::Digest;
+
+    use super::*;
+
+    /// Each pair is the second of a receipt, and that of its stamp.
+    fn stamped(times: &[(u64, u64)]) -> Proofs {
+        let mut proofs = Proofs::default();
+        for (seq, (written, stamped)) in (1..).zip(times) {
+            let (digest, at) = (Digest::of_bytes(b""), Timestamp::from_ms(stamped * 1000));
+            let written = Timestamp::from_ms(written * 1000);
+            proofs.unstamped.push_back((Head { seq, digest }, written));
+            let (kind, by) = (ProofKind::Authority, "tsa".to_owned());
+            proofs.cover(0, Proof { kind, by, seq, at });
+        }
+        proofs
+    }
+
+    #[test]
+    fn the_longest_wait_names_its_receipt_and_leaves_out_the_first_stamp() {
+        let stamps = stamped(&[(0, 900), (901, 908), (910, 912)]).stamps;
+        assert_eq!(stamps.longest_wait_ms, Some(7000));
+        assert_eq!(stamps.longest_wait_seq, Some(2));
+        assert_eq!(stamps.first.unwrap().at, Timestamp::from_ms(900_000));
+    }
+
+    #[test]
+    fn a_stamp_from_before_its_receipt_or_the_previous_stamp_is_pointed_out() {
+        assert_eq!(stamped(&[(500, 499), (501, 498)]).misdated(), None);
+        for (times, cause) in [
+            ([(100, 101), (500, 400)], "before that receipt"),
+            ([(100, 900), (200, 201)], "before the previous stamp"),
+        ] {
+            let warning = stamped(&times).misdated().unwrap();
+            assert_eq!(warning.seq, 2);
+            assert!(warning.message.contains(cause), "{warning:?}");
+        }
     }
 }

@@ -7,6 +7,7 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, Digest, MhsError, ReceiptId, json};
 use serde_json::Value;
 
+use super::warnings::Restore;
 use super::{
     CONTROL_ROLE, Entry, Issuance, Place, Proof, ProofKind, Verified, broken, read_receipt,
     truncated,
@@ -107,6 +108,21 @@ impl Witness {
     /// could otherwise number its own additions as receipts that the checkpoint vouches for.
     pub(super) fn is_at(&self, place: Head) -> bool {
         matches!(self.0, WitnessKind::Checkpoint { head, .. } if head == place)
+    }
+
+    /// Whether this is a checkpoint of the chain `of`, from between a backup and its restore.
+    pub(super) fn is_cut_off_by(&self, restore: &Restore, of: Digest) -> bool {
+        let WitnessKind::Checkpoint {
+            chain,
+            head,
+            proof,
+            issuance,
+        } = &self.0
+        else {
+            return false;
+        };
+        let made = proof.as_ref().map_or(issuance.generation, |it| it.at);
+        *chain == of && head.seq > restore.after && made < restore.at
     }
 
     fn is_met_by(&self, entry: &Entry, bench_digest: Option<Digest>) -> Result<bool, MhsError> {

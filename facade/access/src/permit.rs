@@ -1,10 +1,12 @@
 //! Asking an operator, and the permit that carries the answer to a bench.
 
+use std::collections::BTreeMap;
+
 use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::chain::Link;
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass};
 use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, input_digest};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt, input_digest};
 use fabric_schemas::{
     CapabilityId, DeviceId, Digest, PermitId, ResourceId, SessionId, Timestamp, json,
 };
@@ -18,6 +20,10 @@ use crate::{Caller, Holder};
 pub const MAX_PERMIT_TTL_S: u64 = 300;
 /// An operator must be able to read all that is being approved.
 pub const MAX_APPROVED_INPUT_BYTES: usize = 16 * 1024;
+
+/// The member of a receipt's `x-vendor` that holds [`Permit::counts_as`]. The specification leaves
+/// no room for it in `approvals`.
+pub const APPROVERS_COUNT_AS: &str = "approvers_count_as";
 
 /// Exactly what an approval or a permit is for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -100,9 +106,21 @@ pub struct Permit {
     pub subject: PermitSubject,
     pub expires_at: Timestamp,
     pub approvals: Vec<ApprovalEntry>,
+    /// For each approver whose token an operator issued, the person whom it counts as.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub counts_as: BTreeMap<String, String>,
 }
 
 impl Permit {
+    /// Writes into a receipt who approved it.
+    pub fn note_in(&self, receipt: &mut Receipt) {
+        receipt.approvals.clone_from(&self.approvals);
+        if !self.counts_as.is_empty() {
+            let people = json::to_value(&self.counts_as);
+            (receipt.vendor.other).insert(APPROVERS_COUNT_AS.to_owned(), people);
+        }
+    }
+
     /// How many people approved it.
     pub fn approvers(&self) -> usize {
         let approvals = self.approvals.iter();

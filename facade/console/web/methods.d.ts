@@ -131,7 +131,7 @@ declare namespace Api {
   type Calibration = { due: string; overdue: WhenOverdue };
   type Cancellation = { requested_at: string; requested_by: string; reason: string; safe_state_achieved: boolean };
   type Carried = { read_at: string; state: Record<string, any> };
-  type CheckedSignature = { receipt_id: string; labels: Record<string, string>; covers: Covered; signature: PersonalSignature; reason: Reason | null; gaps: Array<string>; state: SignatureState; later: number };
+  type CheckedSignature = { receipt_id: string; signer: string; labels: Record<string, string>; covers: Covered; signature: PersonalSignature; reason: Reason | null; gaps: Array<string>; state: SignatureState; later: number };
   type Checkpoint = { checkpoint_version: number; endpoint_id: string; chain: string; head: Head; created_at: string; signature: BundleSignature };
   type Class = { summary: string; risk_class: RiskClass; input_schema: Record<string, any> };
   type CloseNotes = { unreachable: Array<string>; unconfirmed: Array<string>; cuts?: Array<Cut> };
@@ -330,7 +330,7 @@ declare namespace Api {
   type Slew = { max_change: number; per_ms: number; state_field?: string };
   type Snapshot = { device_id: string; instance_id: string; revision: number; state_hash: string; state: Record<string, any>; snapshot: Record<string, any>; mode: Mode; fidelity_digest: string; snapshot_digest: string; created_at: string };
   type StampPeriod = number;
-  type Stamps = { found: number; verified: number; longest_wait_ms: number | null; fault: string | null };
+  type Stamps = { found: number; verified: number; first: Proof | null; longest_wait_ms: number | null; longest_wait_seq: number | null; fault: string | null };
   type Status = "accepted" | "running" | "completed" | "failed" | "rejected" | "cancelled" | "unknown";
   type Step = { step: StepKind; at_us: number };
   type StepKind = "checked" | "journalled" | "dispatched" | "answered" | "read_back" | "safe_state";
@@ -361,10 +361,12 @@ declare namespace Api {
   type VendorFields = { fabric: Origin; cut?: Cut; estop?: StopSummary; reconciles?: Reconciles; resolution?: Resolution };
   type Verb = "read" | "write" | "invoke";
   type Verification = "verified" | "mismatch" | "unverifiable" | "attested";
-  type Verified = { endpoint_id: string; bench: string | null; chain: string; pages: number; receipts: number; start: Head; head: Head; sealed: Record<string, any>; unsealed: number; signed_by: string | null; end: End; partial: boolean; gaps: Array<string>; archived: boolean; more: boolean; pending: Array<string>; witnesses: number; proven: Array<Proof>; stamps: Stamps };
+  type Verified = { endpoint_id: string; bench: string | null; chain: string; pages: number; receipts: number; start: Head; head: Head; sealed: Record<string, any>; unsealed: number; signed_by: string | null; end: End; partial: boolean; gaps: Array<string>; archived: boolean; more: boolean; pending: Array<string>; witnesses: number; proven: Array<Proof>; stamps: Stamps; warnings: Array<Warning> };
   type VerifiedHistory = { files: number; samples: number; size_bytes: number; repaired: number; missing: Array<MissingHistory>; cursor: number | null };
   type VerifyFault = { seq: number | null; mhs_code: string; detail: string };
   type VerifyReport = { valid: boolean; checked: number; head_digest: string; errors: Array<VerifyFault>; "x-fabric"?: Verified };
+  type Warning = { kind: WarningKind; seq: number; message: string };
+  type WarningKind = "restored" | "witness_alarm" | "misdated_stamp";
   type Webhook = { token_file?: string; url?: string; url_file?: string };
   type WhenAbandoned = "safe" | "hold";
   type WhenOverdue = "refuse" | "warn";

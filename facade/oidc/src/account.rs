@@ -75,7 +75,7 @@ impl Account {
         let kind = self.kind.ok_or_else(|| {
             let (name, count) = (&self.person.name, self.groups.len());
             let message = format!(
-                "{name} is in no group that may use this facility; the provider names {count}"
+                "{name} is in no group that may use this facility; the provider has them in {count} other group(s)"
             );
             MhsError::new(Code::Forbidden, message)
                 .reason("not_admitted")

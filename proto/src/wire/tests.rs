@@ -28,6 +28,7 @@ fn command() -> BenchCall {
     });
     let permit = json!({
         "id": "permit_1", "serial": 7, "subject": subject, "expires_at": at, "approvals": [consent],
+        "counts_as": {"operator:o": "operator:local"},
     });
     let overridden = json!({
         "principal": "agent:a", "limit": "refusals", "device_id": DEVICE, "command_id": id,

@@ -78,7 +78,7 @@ message!(EndedLease => pb::EndedLease { lease, end });
 message!(Cut => pb::Cut { device_id, at, cause, principal, by_stop, unconfirmed, untold });
 message!(Recipient => pb::Recipient { principal, client });
 
-message!(Permit => pb::Permit { id, serial, subject, expires_at, approvals });
+message!(Permit => pb::Permit { id, serial, subject, expires_at, approvals, counts_as });
 message!(PermitSubject => pb::PermitSubject {
     principal, session_id, device_id, capability_id, resource, input_digest, stop_epoch
 });

@@ -21,8 +21,8 @@ pub enum TrustError {
     Damaged { path: PathBuf, cause: String },
     #[error("this host's clock says {0}; set it before you create a facility")]
     ClockUnset(Timestamp),
-    #[error("{} is not a root key; name the root.key that was written beside ca.pem", .0.display())]
-    NotARootKey(PathBuf),
+    #[error("{} is not a root key: {why}", path.display())]
+    NotARootKey { path: PathBuf, why: &'static str },
     #[error("unusable certificate or key: {0}")]
     Certificate(String),
 }

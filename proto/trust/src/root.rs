@@ -5,6 +5,7 @@
     reason = "the `age` program in distributions reads X25519 recipients, and not yet their successor"
 )]
 
+use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::iter::once;
 use std::path::Path;
@@ -22,12 +23,13 @@ use rcgen::{
 };
 
 use crate::authority::{YEAR_S, issuer_of, params};
-use crate::{Authority, Certificate, TrustError, key_file};
+use crate::{Authority, Certificate, TrustError};
 
 const CA_LIFE: Duration = Duration::from_secs(50 * YEAR_S);
 /// The start of 2025. A facility founded on an unset clock would expire when the clock is set.
 const EARLIEST_FOUNDING_MS: u64 = 1_735_689_600_000;
 const NETSCAPE_COMMENT: [u64; 7] = [2, 16, 840, 1, 113_730, 1, 13];
+const MAX_FILE_BYTES: u64 = 1 << 20;
 const IA5_STRING: u8 = 0x16;
 const AGE_SECRET_PREFIX: Hrp = Hrp::parse_unchecked("AGE-SECRET-KEY-");
 
@@ -64,15 +66,22 @@ impl RootKey {
     }
 
     pub fn read(path: &Path) -> Result<Self, TrustError> {
-        let missing = || TrustError::File {
-            path: path.to_owned(),
-            cause: io::ErrorKind::NotFound.into(),
-        };
-        let root = match key_file::read(path) {
-            Err(TrustError::Damaged { .. }) => None,
-            text => Self::from_text(&text?.ok_or_else(missing)?),
-        };
-        root.ok_or_else(|| TrustError::NotARootKey(path.to_owned()))
+        let (path, mut bytes) = (path.to_owned(), Vec::new());
+        let read = File::open(&path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+        if let Err(cause) = read {
+            return Err(TrustError::File { path, cause });
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        Self::from_text(&text).ok_or_else(|| {
+            let why = if text.contains("-\0-\0-\0") {
+                "it is UTF-16 (\"Unicode\") text; save it as UTF-8"
+            } else if text.contains(AGE_SECRET_PREFIX.as_str()) {
+                "the lines that begin with # are part of the key, and are missing or changed; copy the whole file"
+            } else {
+                "name the root.key that was written beside ca.pem"
+            };
+            TrustError::NotARootKey { path, why }
+        })
     }
 
     pub fn from_text(text: &str) -> Option<Self> {

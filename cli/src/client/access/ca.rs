@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use fabric_access::Holder;
 use fabric_facade::limits::MAX_DEADLINE_MS;
-use fabric_facade::methods::{RotateCa, RotatedCa};
+use fabric_facade::methods::{ListTokens, RotateCa, RotatedCa};
 use fabric_facade::{Document, IntoRequest, parse_param};
 use fabric_schemas::{Name, Timestamp};
 use fabric_trust::spare::load_key;
@@ -33,10 +34,17 @@ pub struct Rotate {
 }
 
 fn unusable(error: TrustError) -> Failure {
-    Failure::usage(
-        error.to_string(),
-        "A facility from release 0.1.0 has no root.key yet: on a member's machine, add --take-from with its data folder.",
-    )
+    Failure::usage(error.to_string(), "")
+}
+
+/// Only a `root.key` makes a second person, so a facility that has one has such a file.
+async fn may_have_no_key_file(context: &Context) -> bool {
+    let first = Holder::of_first_release();
+    let listed = context.ask(ListTokens {}).await;
+    listed.is_ok_and(|listed| {
+        let mut holders = listed.tokens.iter().map(|it| &it.holder);
+        holders.all(|it| *it == first || it.issuer.is_some())
+    })
 }
 
 impl Ca {
@@ -49,7 +57,13 @@ impl Ca {
         {
             take_root_key(folder, &rotate.root_key)?;
         }
-        let root = RootKey::read(&rotate.root_key).map_err(unusable)?;
+        let root = match RootKey::read(&rotate.root_key) {
+            Err(error) if !rotate.root_key.exists() && may_have_no_key_file(context).await => {
+                let remedy = "A facility from release 0.1.0 has no root.key yet: on a member's machine, add --take-from with its data folder.";
+                return Err(Failure::usage(error.to_string(), remedy));
+            }
+            root => root.map_err(unusable)?,
+        };
         let rotated = match rotate.send(context, &root, Timestamp::now()).await {
             // This machine's clock is not the facility's.
             Err(failure) if failure.error.has_reason("key_misdated") => {

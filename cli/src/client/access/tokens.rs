@@ -55,7 +55,15 @@ impl Tokens {
                     scopes: (!scopes.is_empty()).then(|| scopes.clone()),
                     reason: parse_param("reason", reason)?,
                 };
-                context.show(&context.ask(create).await?, |created| {
+                let created = context.ask(create).await.map_err(|mut failure| {
+                    if failure.error.has_reason("kind_mismatch") {
+                        let named = principal.split(':').next().unwrap_or_default();
+                        let remedy = format!("Give `--kind {named}`, or choose another name.");
+                        failure.error = failure.error.remedy(remedy);
+                    }
+                    failure
+                })?;
+                context.show(&created, |created| {
                     output::line(&created.token);
                     output::note(format!(
                         "This is {}, and it is not shown again. `labfabric grants add` gives {principal} rights.",

@@ -72,10 +72,13 @@ fn one_operator_cannot_pass_as_two() {
     };
     issue(FIRST, "operator:double", "operator", "double.token");
     issue("double.token", "operator:third", "operator", "third.token");
-    issue("third.token", "operator:second", "operator", "forged.token");
+    let forge = "tokens create operator:second --kind operator";
+    with(&lab, "third.token", forge).assert_failed(4, "is another person");
+    with(&lab, SECOND, forge).success();
+    with(&lab, FIRST, "tokens create operator:x").assert_failed(1, "--kind operator");
     let human = issue(FIRST, "human:double", "human", "human.token");
     let own_agent = issue(FIRST, "agent:own", "agent", "own.token");
-    let doubles = ["double.token", "third.token", "forged.token"];
+    let doubles = ["double.token", "third.token"];
     let rule = "--principal * --device b1/register --ops write --effect require_approval";
     with(&lab, FIRST, &format!("grants add one {rule}")).success();
 
@@ -88,8 +91,12 @@ fn one_operator_cannot_pass_as_two() {
     approve(&lab, SECOND, &id).success();
     collect().unwrap();
     let (id, collect) = ask(&own_agent);
-    approve(&lab, FIRST, &id).success();
+    approve(&lab, "double.token", &id).success();
     collect().unwrap();
+    with(&lab, FIRST, "evidence export --out record.jsonl").success();
+    let record = fs::read_to_string(lab.scratch.path().join("record.jsonl")).unwrap();
+    assert_eq!(record.matches("approvers_count_as").count(), 1);
+    assert!(record.contains(r#""approvers_count_as":{"operator:double":"operator:local"}"#));
 
     with(&lab, FIRST, &format!("grants add two {rule} --approvers 2")).success();
     let (id, collect) = ask(&own_agent);
@@ -109,6 +116,9 @@ fn one_operator_cannot_pass_as_two() {
     run(other.current_dir(&lab.scratch)).success();
     let add = |key: &str| format!("people add operator:new --root-key {key}/root.key");
     with(&lab, FIRST, &add("other")).assert_failed(4, "root key did not sign");
+    let keyless = with(&lab, FIRST, "ca rotate --root-key absent --reason r");
+    assert!(!keyless.stderr.contains("--take-from"), "{keyless:?}");
+    keyless.assert_failed(2, "No such file");
     keep_token(&lab, "lab/viewer.token", &add("lab"), "new.token");
     let (id, collect) = ask(&own_agent);
     approve(&lab, FIRST, &id).success();
@@ -118,6 +128,7 @@ fn one_operator_cannot_pass_as_two() {
     let settings = "version = 1\n[operator_accounts]\n\
         'operator:local' = { issuer = 'https://id.example', subject = '1' }";
     fs::write(lab.scratch.path().join("settings.toml"), settings).unwrap();
+    with(&lab, FIRST, "settings settings.toml").assert_failed(1, "two people to count");
     takes_two(&lab, "settings settings.toml");
     takes_two(&lab, "join-token control c2");
     with(&lab, FIRST, "join-token control c2").assert_failed(1, "APPROVAL_REQUIRED");
@@ -204,4 +215,38 @@ fn a_run_is_signed_as_it_stands_and_its_report_and_the_verifier_say_so() {
         0,
         &[&said[..], &["authorship by operator:local"]].concat(),
     );
+}
+
+#[test]
+fn a_settings_file_drops_no_protection_unnoticed() {
+    let lab = Lab::start(Lab::SMALL);
+    let set = |text: &str, line: &str| {
+        let file = lab.scratch.path().join("s.toml");
+        fs::write(file, format!("version = 1\n{text}")).unwrap();
+        with(&lab, FIRST, line)
+    };
+    let fresh = "fresh_sign_in = true";
+    assert_shows(set(fresh, "validate s.toml"), 0, &["a valid settings"]);
+    set(fresh, "settings s.toml").assert_failed(1, "no identity provider");
+
+    // The member is no authority, so it gives no stamp.
+    let url = lab.url("c1");
+    let strict = format!("durability = 'quorum'\n[time_stamps]\nurl = '{url}'");
+    set(&strict, "settings s.toml").success();
+    let partial = set("retention_days = 40", "settings s.toml");
+    let warning = "warning: the file leaves out durability, which was quorum and is now bench";
+    assert!(partial.stderr.contains(warning), "{partial:?}");
+    assert_shows(partial, 0, &["40 (was 365)", url]);
+    let replaced = set("retention_days = 40", "settings s.toml --replace");
+    assert!(replaced.stderr.contains("leaves out time_stamps"));
+    assert_shows(replaced, 0, &["none (was http"]);
+
+    let login = "login --token-file lab/viewer.token";
+    let at_home = |line| {
+        run(typed(&lab, "viewer", line)
+            .env("XDG_CONFIG_HOME", lab.scratch.path().join("config"))
+            .current_dir(&lab.scratch))
+    };
+    at_home(login).success();
+    assert!(at_home("logout").stderr.contains("stays valid"));
 }

@@ -165,8 +165,19 @@ fn the_last_member_of_a_lost_quorum_gives_a_backup_and_a_damaged_one_restores_no
     operator.types("c2", line).assert_failed(1, "--root-key");
     operator
         .types("c2", &format!("{line} --root-key ca.pem"))
-        .assert_failed(1, "not a root key");
+        .assert_failed(2, "not a root key");
     operator.brings_root_key("c2");
+    let key = fs::read_to_string(folder.join("root.key")).unwrap();
+    let wide = Vec::from_iter(key.encode_utf16().flat_map(u16::to_le_bytes));
+    let bare = key.lines().find(|it| it.starts_with("AGE-")).unwrap();
+    let with_copy = format!("{line} --root-key copy.key");
+    operator
+        .types("c2", &with_copy)
+        .assert_failed(2, "No such file");
+    for (bytes, cause) in [(&wide[..], "UTF-16"), (bare.as_bytes(), "the whole file")] {
+        fs::write(folder.join("copy.key"), bytes).unwrap();
+        operator.types("c2", &with_copy).assert_failed(2, cause);
+    }
     let damages: [(&[u8], _); 4] = [
         (&whole[..whole.len() - 1], "cut short"),
         (&flipped, "damaged"),
@@ -178,7 +189,7 @@ fn the_last_member_of_a_lost_quorum_gives_a_backup_and_a_damaged_one_restores_no
         operator
             .types("c2", "restore --from damaged --root-key root.key --dir new")
             .assert_failed(1, cause);
-        assert!(!folder.join("new/data").exists());
+        assert_eq!(fs::read_dir(folder.join("new")).unwrap().count(), 0);
     }
     let _new = operator.restore("c2");
     assert_eq!(

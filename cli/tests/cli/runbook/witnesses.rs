@@ -85,6 +85,8 @@ fn a_members_folder_that_is_put_back_is_an_alarm_until_an_operator_acknowledges_
     assert_eq!(acknowledged.as_ref(), Some(&alarm["message"]));
     let said = operator.types("b1", VERIFY).success();
     assert!(said.contains("by the facility's own bench b1"), "{said}");
+    assert!(said.contains("an alarm of the witness b1"), "{said}");
+    assert!(said.contains("restored-from-backup"), "{said}");
 }
 
 #[test]
@@ -94,6 +96,8 @@ fn a_bench_that_was_away_through_retention_and_a_restore_that_lost_nothing_raise
     fs::write(settings, "version = 1\nretention_days = 30\n").unwrap();
     operator.until_b1_writes();
     operator.lab.kill("b1");
+    let saved = operator.types("c1", "backup --out facility.backup");
+    assert!(saved.stderr.contains("b1 could not be asked"), "{saved:?}");
     operator.types("c1", "settings facility.toml").success();
     operator.lab.kill("c1");
 

@@ -14,6 +14,23 @@ fn sign_in_again(message: impl Into<String>) -> MhsError {
 }
 
 impl Access {
+    /// Refuses a token in the name of another person, whose name would then stand under its acts.
+    pub fn check_name_is_free(&self, name: &str, issuer: &Holder) -> Result<(), MhsError> {
+        let mut named = self.tokens.values().filter(|it| it.principal.id == name);
+        let is_anothers = named.any(|token| {
+            let (principal, holder) = (&token.principal, token.holder());
+            principal.is_person() && holder == Holder::of(principal) && holder != *issuer
+        });
+        if !is_anothers {
+            return Ok(());
+        }
+        let message = format!("{name} is another person, and this token would count as {issuer}");
+        let remedy = "Choose another name. With the root key, `labfabric people add` gives that person a new token.";
+        Err(MhsError::new(Code::Forbidden, message)
+            .reason("another_person")
+            .remedy(remedy))
+    }
+
     /// One sign-in signs one thing, so a browser that was left open signs nothing more.
     pub(super) fn spend_sign_in(
         &mut self,

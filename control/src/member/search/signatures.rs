@@ -188,6 +188,7 @@ impl Handler<SignRun> for Searches {
         recorder.commit(change, &receipt).await?;
         Ok(CheckedSignature {
             receipt_id: receipt.receipt_id,
+            signer: caller.principal.id.clone(),
             signed,
             state: SignatureState::Matches,
             later: 0,

@@ -72,3 +72,27 @@ fn a_stamp_counts_for_nothing_without_a_root_and_a_root_demands_one_that_holds()
         assert!(error.message.contains(fault), "{error}");
     }
 }
+
+#[test]
+fn a_restore_is_reported_and_explains_a_witness_of_what_it_dropped() {
+    let mut record = Record::new();
+    let witness = Witness::checkpoint(&checkpoint(&record, 9, "b1"), &record.ca_pem()).unwrap();
+    let digest = record.page().digest_at(6).unwrap();
+    let mut receipt = record.receipt(None);
+    receipt["capability_id"] = crate::RESTORED.into();
+    receipt["accepted_at"] = json!(Timestamp::from_ms(NOON + 1));
+    receipt["x-vendor"]["fabric"]["input"] = json!({"cut_after": Head { seq: 6, digest }});
+    record.bodies.truncate(6);
+    record.bodies.push(receipt);
+
+    let warnings = verify(&record, &record.signed_pages(4)).unwrap().warnings;
+    let found = Vec::from_iter(warnings.iter().map(|it| (it.kind, it.seq)));
+    assert_eq!(found, [(WarningKind::Restored, 7)]);
+
+    let mut verifier = Verifier::new(&record.ca_pem()).unwrap();
+    verifier.witness(witness);
+    verifier.page(&record.page()).unwrap();
+    let error = verifier.finish().unwrap_err();
+    assert!(error.message.contains("restored from a backup"), "{error}");
+    assert_eq!(error.details["cut_after"], 6);
+}

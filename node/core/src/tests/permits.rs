@@ -40,6 +40,7 @@ pub fn with_permit(mut command: Command, serial: u64) -> Command {
             approved_at: Timestamp::default(),
             evidence_ref: None,
         }],
+        counts_as: [(operator().id, "operator:local".to_owned())].into(),
         id,
     };
     command.permit_id = Some(permit.id.to_string());
@@ -66,6 +67,8 @@ fn of_many_commands_with_one_permit_one_acts_and_names_the_approver() {
     let (won, lost): (Vec<_>, Vec<_>) = receipts.iter().partition(|it| verdict(it) == COMPLETED);
     assert_eq!((won.len(), rig.instrument.actuations()), (1, 1));
     assert_eq!(won[0].approvals[0].principal, operator().id);
+    let people = &won[0].vendor.other["approvers_count_as"];
+    assert_eq!(people[operator().id], "operator:local");
     assert!(lost.iter().all(|receipt| receipt.approvals.is_empty()));
 }
 

@@ -9,6 +9,7 @@ mod ramp;
 
 use std::sync::Arc;
 
+use fabric_access::permit::APPROVERS_COUNT_AS;
 use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_proto::bench::Command;
 use fabric_schemas::data::{Units, units_in};
@@ -180,6 +181,7 @@ impl CommandRun {
                 };
                 let mut receipt = device.open[job.id].draft_final(cx);
                 receipt.approvals.clear();
+                receipt.vendor.other.remove(APPROVERS_COUNT_AS);
                 receipt.vendor.other.remove(SENT);
                 device.reject(&mut receipt, refusal);
                 Ok(device.commit_final(receipt, filing, Vec::new(), cx))
@@ -235,7 +237,7 @@ fn note_terms(
     if let Some((permit, _)) = &clearance.permit
         && binding.purpose == Purpose::Effect
     {
-        receipt.approvals.clone_from(&permit.approvals);
+        permit.note_in(receipt);
     }
     let notes = &mut receipt.vendor.other;
     if let Some(overridden) = &clearance.overridden {

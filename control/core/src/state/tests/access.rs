@@ -158,6 +158,7 @@ impl Lab {
         let assents = held.into_iter().flat_map(|it| &it.approved_by);
         let permit = Permit {
             approvals: assents.map(consent).collect(),
+            counts_as: Default::default(),
             id,
             serial: 0,
             subject: approval.permit_request.subject.clone(),
