@@ -89,7 +89,9 @@ def test_each_signature_on_the_command_line_takes_a_sign_in(lab, provider, termi
         approval, collect = ask(agent)
         assert decide(lab.operator, approval) == "sign_in_required"
         # Whoever runs a member could sign as anybody.
-        invitation = awaited(lambda: lab.operator.call("x-fabric.join_tokens.create", role="control", name="c9"))
+        invitation = awaited(
+            lambda: lab.operator.call("x-fabric.join_tokens.create", role="control", name="c9")
+        )
         assert decide(lab.operator, invitation, approve=False) is None
         assert terminal.json("approvals", "approve", approval, login=login)["state"] == "approved"
         (receipt,) = lab.acts_of(person, "approval_decided")
