@@ -12,6 +12,7 @@ use serde_json::{Number, Value};
 const PLAN_STEP: &str = "x-cap.labfabric.plan_step.v1";
 /// A plan's own receipt. It names a step if the plan was stopped there.
 const PLAN_RUN: &str = "cap.internal.composition_run.v1";
+const PLAN_STARTED: &str = "x-cap.labfabric.plan_started.v1";
 /// A member's word that it gave a labelled reading which its bench could not record.
 pub const UNKEPT_READ: &str = "x-cap.labfabric.unkept.read.v1";
 const MEASUREMENT: &str = "measurement.capture";
@@ -111,6 +112,15 @@ pub fn reason(receipt: &Receipt) -> Option<&str> {
 
 pub fn is_plans_own(receipt: &Receipt) -> bool {
     receipt.capability_id == PLAN_RUN && receipt.device_id.bench().is_none()
+}
+
+/// The plan whose start this receipt announces.
+pub fn started_plan(receipt: &Receipt) -> Option<CommandId> {
+    if receipt.capability_id != PLAN_STARTED || receipt.device_id.bench().is_some() {
+        return None;
+    }
+    let mut labels = receipt.vendor.fabric.labels.iter();
+    labels.find(|(key, _)| *key == "plan")?.1.parse().ok()
 }
 
 pub fn is_unkept_read(receipt: &Receipt) -> bool {

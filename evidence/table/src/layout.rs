@@ -114,7 +114,7 @@ impl Layout {
                 cells[place] = conform(value, self.columns.list[place].kind);
             }
         }
-        cells.extend(summary(&calls, own, row.may_precede_cut));
+        cells.extend(summary(&calls, own, row));
         Ok(cells)
     }
 }
@@ -127,24 +127,33 @@ pub fn conform(value: Value, kind: ColumnKind) -> Value {
     }
 }
 
-fn summary(calls: &[Call], own: &[Call], may_precede_cut: bool) -> [Value; SUMMARY.len()] {
+fn summary(calls: &[Call], own: &[Call], row: &Row) -> [Value; SUMMARY.len()] {
     let is_in_row = |status: &Status| calls.iter().any(|it| it.receipt.status == *status);
     let status = WORST_FIRST.into_iter().find(is_in_row);
     let mut problems = Vec::from_iter(calls.iter().flat_map(problems));
-    problems
-        .extend(may_precede_cut.then(|| "this row may be from before or after that".to_owned()));
+    if row.may_precede_cut {
+        problems.push("this row may be from before or after that".to_owned());
+    }
+    let (mut quality, mut otherwise) = (quality(calls), Status::Completed);
+    if row.is_open {
+        problems.push("the plan may not have finished this row".to_owned());
+        otherwise = Status::Running;
+        if quality == Quality::Good {
+            quality = Quality::Uncertain;
+        }
+    }
     let problems = problems.join("; ");
     let problem = (!problems.is_empty()).then(|| json::abridge(&problems, MAX_PROBLEM_CHARS));
     let modes = BTreeSet::from_iter(calls.iter().map(|it| word(&it.receipt.mode)));
     let readable = calls.iter().filter(|it| !it.is_hidden);
     let ids = readable.map(|it| it.receipt.receipt_id.to_string());
     [
-        json::to_value(&quality(calls)),
-        json::to_value(&status.unwrap_or(Status::Completed)),
+        json::to_value(&quality),
+        json::to_value(&status.unwrap_or(otherwise)),
         problem.into(),
         Vec::from_iter(modes).join(" ").into(),
         json::to_value(&own.first().map(Call::started_at)),
-        json::to_value(&own.last().map(Call::ended_at)),
+        json::to_value(&own.last().filter(|_| !row.is_open).map(Call::ended_at)),
         Vec::from_iter(ids).join(" ").into(),
     ]
 }

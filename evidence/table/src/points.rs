@@ -20,6 +20,8 @@ pub struct Row {
     pub around: Arc<[u64]>,
     /// `around` has a cut, and nothing in the run tells whether the point came before it.
     pub may_precede_cut: bool,
+    /// Its plan has not ended, and may yet add steps to it.
+    pub is_open: bool,
     /// Of all those receipts.
     pub bytes: usize,
 }
@@ -38,9 +40,20 @@ pub struct Points {
 
 impl Points {
     /// A row for each pass that has no loop inside it. `steps` are in the plan's order.
-    pub fn add_plan(&mut self, steps: &[Entry]) -> Result<(), TableError> {
+    pub fn add_plan(&mut self, steps: &[Entry], is_running: bool) -> Result<(), TableError> {
         self.runs += 1;
-        self.add_pass(steps, 0, &[], &[])
+        let first = self.rows.len();
+        self.add_pass(steps, 0, &[], &[])?;
+        if is_running && let Some((last, earlier)) = self.rows[first..].split_last_mut() {
+            let sources = |row: &Row| {
+                let own = BTreeSet::from_iter(row.own.iter().copied());
+                let own = steps.iter().filter(|it| own.contains(&it.seq));
+                BTreeSet::from_iter(own.map(|it| &it.shape.source))
+            };
+            // Receipts do not say which steps are to come, but the row before shows what a pass has.
+            last.is_open = (earlier.last()).is_none_or(|it| !sources(it).is_subset(&sources(last)));
+        }
+        Ok(())
     }
 
     /// The `steps` of one pass, `depth` loops deep. What came `before` it is on all of its rows.
@@ -136,6 +149,7 @@ impl Points {
             own: own.iter().map(|it| it.seq).collect(),
             around: shared.map_or_else(|| numbers.into(), |last| last.around.clone()),
             may_precede_cut,
+            is_open: false,
             bytes: around.iter().chain(own).map(|it| it.bytes).sum(),
         };
         self.rows.push(row);

@@ -9,7 +9,7 @@ use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CommandId, DeviceId, Labels, Name, SessionId};
 
 use crate::call::{
-    Call, Key, Nature, Part, Source, is_mishap, is_plans_own, is_unkept_read, subject,
+    Call, Key, Nature, Part, Source, is_mishap, is_plans_own, is_unkept_read, started_plan, subject,
 };
 use crate::columns::{Columns, Sightings};
 use crate::layout::Layout;
@@ -112,6 +112,8 @@ pub struct Survey {
     resets: Vec<(Option<Run>, Entry)>,
     shapes: BTreeSet<Arc<Shape>>,
     sightings: Sightings,
+    started_plans: BTreeSet<CommandId>,
+    ended_plans: BTreeSet<CommandId>,
     receipts: usize,
 }
 
@@ -123,6 +125,8 @@ impl Survey {
             resets: Vec::new(),
             shapes: BTreeSet::new(),
             sightings: Sightings::default(),
+            started_plans: BTreeSet::new(),
+            ended_plans: BTreeSet::new(),
             receipts: 0,
         }
     }
@@ -134,6 +138,7 @@ impl Survey {
 
     /// Takes the receipt `seq`, whose text has `bytes`, unless it has no place in the table.
     pub fn add(&mut self, seq: u64, bytes: usize, receipt: &Receipt) -> Result<(), TableError> {
+        self.note_plan(receipt);
         Call::of(receipt, false).map_or(Ok(()), |call| self.take(seq, bytes, &call))
     }
 
@@ -145,9 +150,17 @@ impl Survey {
         bytes: usize,
         receipt: &Receipt,
     ) -> Result<(), TableError> {
+        self.note_plan(receipt);
         let step = Call::of(receipt, true)
             .filter(|it| receipt.vendor.fabric.step.is_some() && it.nature != Nature::Reset);
         step.map_or(Ok(()), |call| self.take(seq, bytes, &call))
+    }
+
+    fn note_plan(&mut self, receipt: &Receipt) {
+        self.started_plans.extend(started_plan(receipt));
+        if is_plans_own(receipt) && !receipt.status.is_in_progress() {
+            self.ended_plans.insert(receipt.command_id);
+        }
     }
 
     fn take(&mut self, seq: u64, bytes: usize, call: &Call) -> Result<(), TableError> {
@@ -261,8 +274,9 @@ impl Survey {
             entries.retain(|it| !(it.is_hidden && it.is_completed));
             hidden.extend(entries.iter().filter(|it| it.is_hidden).map(|it| it.seq));
             unkept_reads += entries.iter().filter(|it| it.shape.is_unkept_read).count();
-            if matches!(run, Run::Plan(_)) {
-                points.add_plan(&entries)?;
+            if let Run::Plan(id) = &run {
+                let is_running = self.started_plans.contains(id) && !self.ended_plans.contains(id);
+                points.add_plan(&entries, is_running)?;
             } else {
                 let others = (self.resets.iter()).filter(|(own, _)| own.as_ref() != Some(&run));
                 points.add_script(&entries, &Vec::from_iter(others.map(|(_, reset)| reset)))?;

@@ -543,6 +543,30 @@ fn a_step_that_went_wrong_away_from_its_bench_shows_in_its_row_until_it_is_put_r
 }
 
 #[test]
+fn a_row_that_a_running_plan_has_half_done_is_not_a_good_one() {
+    let mut run = Run::default();
+    let started = run.mishap("x-cap.labfabric.plan_started.v1", "completed");
+    origin(started)["labels"] = json!({"plan": CommandId::from_u128(PLAN)});
+    for pass in 1..=2 {
+        let set = run.write(PSU, json!({"voltage": pass}));
+        mark(set, &format!("n/{pass}/set"), &[0, pass, 0]);
+        let (table, last) = (run.plan(), pass as usize - 1);
+        assert_eq!(table.column("status")[last], "running");
+        assert_eq!(table.column("quality")[last], "UNCERTAIN");
+        assert_eq!(table.column("ended_at")[last], Value::Null);
+        mark(run.read(pass), &format!("n/{pass}/look"), &[0, pass, 1]);
+    }
+    assert_eq!(run.plan().column("quality"), json!(["GOOD", "GOOD"]));
+
+    // Once the plan has ended, a pass with fewer steps is all that there was to do.
+    let set = run.write(PSU, json!({"voltage": 3}));
+    mark(set, "n/3/set", &[0, 3, 0]);
+    let own = run.mishap("cap.internal.composition_run.v1", "completed");
+    own["command_id"] = json!(CommandId::from_u128(PLAN));
+    assert_eq!(run.plan().column("status")[2], "completed");
+}
+
+#[test]
 fn a_reader_of_some_devices_sees_which_rows_went_wrong_and_not_why() {
     let mut run = Run::default();
     for pass in 1..=4 {
