@@ -239,10 +239,10 @@ class Lab:
     def holder(self, role: str) -> Caller:
         return Caller(self.url, Path(self.layout["token_files"][role]).read_text().strip())
 
-    def grant(self, principal: str, device: str, effect: str = "allow") -> None:
+    def grant(self, principal: str, device: str, effect: str = "allow") -> dict[str, Any]:
         rule = {"device": device, "capability": "*", "ops": ["read", "write", "invoke"]}
         name = secrets.token_hex(4)
-        self.operator.call(
+        return self.operator.call(
             "x-fabric.grants.add", id=name, principal=principal, effect=effect, **rule
         )
 

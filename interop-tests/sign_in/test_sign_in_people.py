@@ -238,6 +238,9 @@ def test_work_outlasts_the_providers_tokens_and_ends_with_a_group(lab, provider)
     assert refused.code == "MHS.SESSION.CAPABILITY_NOT_GRANTED"
     changes = eventually(lambda: lab.acts_of(lost.principal()["id"], "groups_changed"))
     assert [it["x-vendor"]["fabric"]["input"]["groups"] for it in changes] == [["group:lab"]]
+    # A grant to a group is taken for a slip only if nobody is known to be in it.
+    assert not lab.grant("group:optics", "b1/psu").get("warnings")
+    assert "Did you mean `group:optics`?" in lab.grant("group:optcs", "b1/psu")["warnings"][0]
 
     # Nobody is there to call, and still the plan ends with its owner's account.
     provider.control("account", login=logins["leaves a plan"], groups=None)
