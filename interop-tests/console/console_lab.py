@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import select
 import signal
 import ssl
 import subprocess
@@ -143,7 +144,11 @@ class Lab:
     @contextlib.contextmanager
     def killed(self, name):
         process = self.processes[name]
+        # It holds its port and its data folder until it has ended, some time after the signal.
+        ended = os.pidfd_open(process["pid"])
         os.kill(process["pid"], signal.SIGKILL)
+        assert select.select([ended], [], [], PATIENCE_S)[0], f"{name} has not ended"
+        os.close(ended)
         try:
             yield
         finally:
