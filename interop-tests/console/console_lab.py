@@ -155,7 +155,8 @@ class Lab:
             with Path(process["dir"], "log").open("ab") as log:
                 self.restarted.append(subprocess.Popen(process["argv"], stdout=log, stderr=log))
             process["pid"] = self.restarted[-1].pid
-            eventually(self.is_whole)
+            eventually(lambda: self.is_whole() or self.restarted[-1].poll() is not None)
+            assert self.restarted[-1].poll() is None, Path(process["dir"], "log").read_text()
 
     @contextlib.contextmanager
     def frozen(self, name):

@@ -128,18 +128,7 @@ def test_without_a_quorum_a_device_is_read_and_stopped_and_a_stranger_gets_no_to
 
 def test_over_tls_it_needs_no_origins_and_fails_over(lab, visit, tmp_path):
     certificate, key = tmp_path / "api.pem", tmp_path / "api.key"
-    argv = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-days",
-        "2",
-    ]
+    argv = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
     argv += ["-subj", "/CN=lab", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*argv, "-out", certificate, "-keyout", key], check=True, capture_output=True)
     TRUSTED.load_verify_locations(certificate)
