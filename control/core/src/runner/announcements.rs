@@ -36,6 +36,7 @@ pub(super) fn approval_requested(spec: &PlanSpec, approval: &Approval, io: &mut 
 
 pub(super) fn started(spec: &PlanSpec, leased: &BTreeSet<DeviceId>, io: &mut Io) -> Receipt {
     let input = json!({
+        "name": spec.plan.name,
         "lease": spec.lease,
         "device_ids": leased,
         "responsible": spec.session.responsible,
