@@ -2,8 +2,7 @@
 
 import json
 import os
-import re
-import select
+import selectors
 import socket
 import ssl
 import time
@@ -24,14 +23,6 @@ _MAX_REFUSAL_BYTES = 1 << 20
 _MAX_IDLE_CONNECTIONS = 4
 #: Well under the time after which an endpoint closes an idle connection.
 _MAX_IDLE_S = 10.0
-#: An endpoint that refuses a request early stops reading it, and its answer says why.
-_REFUSED_EARLY = (BrokenPipeError, ConnectionResetError)
-#: The head of an answer as members send it: of success, with a length, on a connection that stays.
-_PLAIN_HEAD = re.compile(
-    rb"HTTP/1\.1 200 OK\r\n(?:content-length: (\d{1,5})\r\n"
-    rb"|(?!content-length|transfer-encoding|connection)[a-z-]+: [^\r\n]*\r\n)*\r\n",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -69,55 +60,51 @@ class Member:
         self._tls = tls if address.scheme == "https" else None
         self._credentials = {"Authorization": f"Bearer {token}"} if token else {}
         self._idle: deque[tuple[HTTPConnection, float, int]] = deque()
-        # The settings have checked that the address and the token are single words of ASCII.
-        headers = {"Host": address.authority, "Content-Type": "application/json"}
-        lines = (f"{name}: {value}\r\n" for name, value in (headers | self._credentials).items())
-        self._call_head = f"POST {address.prefix}/mhs/v1/rpc HTTP/1.1\r\n{''.join(lines)}".encode()
 
     def call(self, request: bytes, patience_s: float) -> Json:
-        """The result of a JSON-RPC request.
-
-        `http.client` takes longer over the headers than a facility over a command. So the request
-        is written here, and `http.client` reads only an answer that is not of the plainest kind.
-        """
-        deadline = time.monotonic() + patience_s
-        connection = self._reuse() or self._connect(min(patience_s, CONNECT_TIMEOUT_S))
-        sock, length = connection.sock, b"Content-Length: %d\r\n\r\n" % len(request)
-        with _closed_on_failure(connection), HTTPResponse(sock, method="POST") as response:
-            sock.settimeout(patience_s)
-            with suppress(*_REFUSED_EARLY):
-                sock.sendall(self._call_head + length + request)
-            answer, will_close = _plain_answer(response), False
-            if answer is None:
-                response.begin()
-                stream = _successful(Stream(connection, sock, response), deadline)
-                answer, will_close = _read(stream, deadline, MAX_ANSWER_BYTES), response.will_close
-        self._give_back(connection, will_close)
-        result = _result_of(answer)
+        """The result of a JSON-RPC request."""
+        result = _result_of(self.fetch("/mhs/v1/rpc", patience_s, request))
         if result is None:
             raise Dropped("the answer is not JSON-RPC")
         return result
 
-    def fetch(self, path: str, patience_s: float) -> bytes:
-        """The whole answer to a GET."""
+    def fetch(self, path: str, patience_s: float, body: bytes | None = None) -> bytes:
+        """The whole answer to a GET or, with `body`, a POST."""
         deadline = time.monotonic() + patience_s
-        stream = self.open(path, patience_s, {})
+        stream = self.open(path, patience_s, {"Content-Type": "application/json"}, body)
         with _closed_on_failure(stream.connection):
             answer = _read(stream, deadline, MAX_ANSWER_BYTES)
-        self._give_back(stream.connection, stream.response.will_close)
+        if stream.response.will_close or len(self._idle) >= _MAX_IDLE_CONNECTIONS:
+            stream.close()
+        else:
+            self._idle.append((stream.connection, time.monotonic(), os.getpid()))
         return answer
 
-    def open(self, path: str, patience_s: float, headers: dict[str, str]) -> Stream:
-        """Sends a GET, and gives its response if that has a status of success."""
+    def open(
+        self, path: str, patience_s: float, headers: dict[str, str], body: bytes | None = None
+    ) -> Stream:
+        """Sends a request, and gives its response if that has a status of success."""
         deadline = time.monotonic() + patience_s
         connection = self._reuse() or self._connect(min(patience_s, CONNECT_TIMEOUT_S))
         with _closed_on_failure(connection):
             sock = connection.sock
             sock.settimeout(patience_s)
-            with suppress(*_REFUSED_EARLY):
-                headers = self._credentials | headers
-                connection.request("GET", self.address.prefix + path, headers=headers)
-            return _successful(Stream(connection, sock, connection.getresponse()), deadline)
+            verb = "GET" if body is None else "POST"
+            # An endpoint that refuses a request early stops reading it, and its answer says why.
+            with suppress(BrokenPipeError, ConnectionResetError):
+                connection.request(
+                    verb, self.address.prefix + path, body, self._credentials | headers
+                )
+            stream = Stream(connection, sock, connection.getresponse())
+            status = stream.response.status
+            if 200 <= status < 300:
+                return stream
+            with suppress(OSError, HTTPException, Dropped):
+                _result_of(_read(stream, deadline, _MAX_REFUSAL_BYTES))
+            # A gateway answers 5xx also when the endpoint behind it took the request.
+            if status >= 500:
+                raise Dropped(f"HTTP {status}")
+            raise Unsent(f"HTTP {status}, so it is not an OpenMHS endpoint")
 
     def close(self) -> None:
         """Closes the idle connections."""
@@ -139,12 +126,6 @@ class Member:
             raise failure(error.strerror or str(error)) from None
         return connection
 
-    def _give_back(self, connection: HTTPConnection, will_close: bool) -> None:
-        if will_close or len(self._idle) >= _MAX_IDLE_CONNECTIONS:
-            connection.close()
-        else:
-            self._idle.append((connection, time.monotonic(), os.getpid()))
-
     def _reuse(self) -> HTTPConnection | None:
         while True:
             try:
@@ -159,33 +140,9 @@ class Member:
 
 
 def _was_hung_up(idle: socket.socket) -> bool:
-    # Windows has no `poll`, and elsewhere `select` takes no descriptor past 1023.
-    if not hasattr(select, "poll"):
-        return bool(select.select([idle], [], [], 0)[0])
-    poll = select.poll()
-    poll.register(idle, select.POLLIN)
-    return bool(poll.poll(0))
-
-
-def _plain_answer(response: HTTPResponse) -> bytes | None:
-    """Its body, if a plain answer has come in one piece. Otherwise it is left unread."""
-    arrived = response.fp.peek()
-    head = _PLAIN_HEAD.match(arrived)
-    if head and head[1] and len(arrived) == head.end() + int(head[1]):
-        return arrived[head.end() :]
-    return None
-
-
-def _successful(stream: Stream, deadline: float) -> Stream:
-    status = stream.response.status
-    if 200 <= status < 300:
-        return stream
-    with suppress(OSError, HTTPException, Dropped):
-        _result_of(_read(stream, deadline, _MAX_REFUSAL_BYTES))
-    # A gateway answers 5xx also when the endpoint behind it took the request.
-    if status >= 500:
-        raise Dropped(f"HTTP {status}")
-    raise Unsent(f"HTTP {status}, so it is not an OpenMHS endpoint")
+    with selectors.DefaultSelector() as selector:
+        selector.register(idle, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 @contextmanager
