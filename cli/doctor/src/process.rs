@@ -9,6 +9,7 @@ use fabric_trust::{Identity, TrustError};
 
 use crate::finding::{Check, Finding};
 
+#[allow(clippy::large_enum_variant, reason = "a run of `doctor` has one")]
 pub enum Config {
     Member(ControlConfig),
     Bench(BenchConfig),
