@@ -152,7 +152,9 @@ def test_a_lost_answer_is_shown_as_unknown_and_can_be_asked_for(lab, visit):
     page.route("**/mhs/v1/rpc", lose_the_answer)
     settings = form(page, "Settings")
     field(settings, "value").fill("7")
-    button(settings, "Apply").click()
+    # The form asks once by itself, and that is lost too.
+    with page.expect_event("requestfailed", lambda it: "commands.get" in (it.post_data or "")):
+        button(settings, "Apply").click()
     expect(settings).to_contain_text("The outcome is not known")
     page.unroute_all(behavior="wait")
     button(settings, "Ask what happened").click()

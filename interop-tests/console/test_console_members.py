@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from console_lab import TRUSTED, Caller, Lab, eventually
-from console_pages import apply, button, card, form, go, group, headline, tile
+from console_pages import apply, button, card, field, form, go, group, headline, tile
 from playwright.sync_api import expect
 
 GROUP = "console_duty"
@@ -83,7 +83,28 @@ def use_after_losing_c1(lab, page, value):
 def test_the_page_fails_over_and_is_pushed_to_by_its_new_member(lab, visit):
     page, sockets = visit(), []
     page.on("websocket", lambda it: it.on("framereceived", lambda _: sockets.append(it.url)))
+    # A dose begins, and its member dies before the answer is out.
+    taken = []
+    page.route(
+        f"{lab.url}/mhs/v1/rpc",
+        lambda it: (
+            taken.append(it.fetch()) if '"mhs.command"' in it.request.post_data else it.fallback()
+        ),
+    )
+    tile(page, "b1/pump").click()
+    dose = form(page, "Pump fluid")
+    field(dose, "volume").fill("1000")
+    field(dose, "flow_rate").fill("2")
+    field(dose, "direction").select_option(label="forward")
+    button(dose, "Run").click()
+    eventually(lambda: page.title() and taken)
+    go(page, "Overview")
     use_after_losing_c1(lab, page, 31)
+    go(page, "Overview")
+    tile(page, "b1/pump").click()
+    expect(dose).to_contain_text(re.compile("Running .*volume 1000 µL"))
+    button(dose, "Cancel").click()
+    expect(dose).to_contain_text("By operator:local: the console's cancel button")
     present = connected_to(page).get_attribute("href").removeprefix("http")
     eventually(lambda: page.title() and f"ws{present}x-fabric/v1/watch" in sockets)
 
@@ -101,13 +122,14 @@ def test_a_stop_goes_round_a_frozen_member(lab, visit):
         expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
         second = Caller(lab.processes["c2"]["url"], lab.operator.token)
         assert len(second.latched()) == 7
+    expect(card(page, "Stops").get_by_role("listitem")).to_have_count(1)
 
 
 def test_without_a_quorum_a_device_is_read_and_stopped_and_a_stranger_gets_no_token(lab, visit):
     page = visit()
     with lab.killed("c3"), lab.killed("c2"):
         expect(card(page, "Link")).to_contain_text(
-            "No quorum. c1 knows no leader. Readings and stops"
+            "No quorum: running work may be cut. c1 knows no leader. Readings and stops"
         )
         with stranger_at(lab.processes["c2"]["url"]) as heard:
             tile(page, "b1/psu").click()

@@ -33,7 +33,7 @@ def test_what_a_person_sets_is_left_on_at_once_and_shown_until_it_is_made_safe(l
     expect(card(page, "Output")).to_contain_text("Off.")
     assert lab.operator.state("b1/psu")["enabled"] is False and not lab.operator.latched()
     go(page, "Overview")
-    expect(card(page, "What is on")).to_have_count(0)
+    expect(card(page, "What is on")).to_contain_text("Nothing.")
 
 
 def test_a_command_whose_close_is_lost_says_that_it_may_not_stay_on(lab, visit):
@@ -75,7 +75,7 @@ def test_a_safe_state_that_is_not_confirmed_needs_attention(lab, visit):
         expect(card(page, "Output")).to_contain_text("was ordered off, which is NOT confirmed")
         go(page, "Overview")
         expect(card(page, "Needs attention")).to_contain_text("MAY STILL BE ON")
-    expect(card(page, "What is on")).to_have_count(0)
+    expect(card(page, "What is on")).to_contain_text("Nothing.")
 
 
 def test_a_device_is_disarmed_and_locked_out_and_its_refusals_go_when_that_ends(lab, visit):

@@ -156,7 +156,7 @@ def test_a_plan_is_paused_resumed_and_cancelled_by_its_owner(lab, visit):
     button(page, "Resume").click()
     button(page, "Cancel the plan idle").click()
     field(page, "Reason (optional)").fill("wrong sample")
-    button(page, "Cancel").click()
+    button(page, "Yes, cancel it").click()
     expect(card(page, "Progress")).to_contain_text("cancelled by agent:demo")
     assert eventually(lambda: shown(lab, plan_id)["state"] == "cancelled")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from console_lab import DOSE, Caller, Lab, Refused, device_id, eventually
-from console_pages import button, card, field, form, go, group
+from console_pages import button, card, field, form, go, group, tile
 from playwright.sync_api import expect
 
 GROUP = "desk"
@@ -217,7 +217,12 @@ def test_an_alarm_is_added_acknowledged_shelved_and_removed(lab, visit):
 
     lab.agent.write_register("b1", {"value": 11})
     expect(card(page, "Raised")).to_contain_text("too-highActive")
-    theirs = visit("alarms", lab.viewer)
+    theirs = visit("overview", lab.viewer)
+    theirs.get_by_label("Only alarms").check()
+    expect(tile(theirs, "b1/register")).to_contain_text("Alarm")
+    tile(theirs, "b1/register").click()
+    expect(theirs.get_by_role("navigation")).to_contain_text(re.compile(r"Alarms \d"))
+    theirs.get_by_role("link", name="See the alarms").click()
     expect(card(theirs, "Raised")).to_contain_text("too-high")
     expect(card(theirs, "Raised").get_by_role("button")).to_have_count(0)
 

@@ -1,6 +1,7 @@
 """A page says only what is so now, and says when it does not know."""
 
 import re
+from datetime import datetime
 
 import pytest
 from console_lab import DOSE, Caller, device_id, eventually
@@ -62,7 +63,7 @@ def test_an_operator_sees_an_agents_dose_and_cancels_it(lab, visit):
 
     button(work, "Cancel Pump fluid on b1/pump").click()
     field(work, "Reason (optional)").fill("wrong vial")
-    button(work, "Cancel").click()
+    button(work, "Yes, cancel it").click()
     expect(card(page, "Notices")).to_contain_text(re.compile(r"was cancelled.*[\d.]+ µL"))
     expect(work).to_have_count(0)
     assert lab.operator.state("b1/pump")["running"] is False
@@ -108,15 +109,38 @@ def test_a_bench_that_dies_during_a_dose_is_a_loss_of_contact_in_view(lab, visit
         expect(group(overview, "b2").get_by_role("link", name="No contact")).to_have_count(7)
         expect(group(overview, "b1")).to_contain_text("Online")
 
+        expect(card(page, "Safeguards")).to_contain_text("Defined as “The pump is stopped.”")
+        overview.reload()
+        expect(card(overview, "Contact")).to_contain_text("b2: anything there may be on")
+
         button(page, "Stop facility").click()
         expect(card(page, "Stop report")).to_contain_text("Use the physical stops")
+        expect(card(overview, "Stopped devices")).to_contain_text("7 devices may not have stopped")
         expect(card(page, "Stop report")).to_contain_text("No safe state from b2/")
         # With two banners, three quarters of a phone are still the page's.
         banner = card(page, "Stop report").bounding_box()
         assert banner["y"] + banner["height"] < PHONE["viewport"]["height"] / 4
 
+        overview.goto(f"{lab.url}/#/device/b2/laser")
+        custody = card(overview, "Arming and lockout")
+        button(custody, "Lock out b2/laser").click()
+        field(custody, "Reason").fill("hands inside")
+        button(custody, "Lock out").click()
+        expect(card(overview, "Notices")).to_contain_text("has NOT taken effect")
+        still_away = page.evaluate("new Date().toLocaleTimeString('sv')")
+
     # The stop that failed is delivered, and the banner catches up.
     expect(card(page, "Stop report")).to_contain_text("14 devices are stopped and in the safe")
+    confirmed = re.search(r"confirmed by ([\d:]+)", card(page, "Stop report").inner_text())[1]
+    # The times have no date, so the later is the one that is less than half a day ahead.
+    ahead = datetime.strptime(confirmed, "%X") - datetime.strptime(still_away, "%X")
+    assert ahead.seconds < 12 * 3600
+    expect(custody).to_contain_text("hands inside")
+    expect(overview.get_by_text("NOT taken effect")).to_have_count(0)
+    lock = {"device_id": device_id("b2/laser"), "reason": "done"}
+    lab.operator.call("x-fabric.devices.lockout", locked=False, **lock)
+    go(overview, "History")
+    expect(card(overview, "Stopped devices")).to_contain_text("14 devices are stopped")
     expect(card(page, "Contact")).to_have_count(0)
     expect(card(page, "Readings")).to_contain_text("Read at")
     expect(dose).to_contain_text("It may have acted")
@@ -139,10 +163,12 @@ def test_a_stop_banner_never_goes_back_to_its_first_answer(lab, visit):
     with lab.killed("b1"):
         expect(report).to_contain_text("The state of 7 devices is not known")
         expect(report).not_to_contain_text("14 devices")
-        expect(card(page, "Contact")).to_contain_text("b1/psu was on")
+        expect(card(page, "Contact")).to_contain_text("b1/psu: it may be on. It was on at")
         expect(card(other, "Output")).to_contain_text("Not known")
     button(other, "Stop this device").click()
     expect(report).to_contain_text("14 devices are stopped and in the safe state")
+    # That was another stop, and does not confirm the first anew.
+    expect(report).to_contain_text("1 of 14 devices was reset after the stop at")
 
 
 def test_an_operator_with_no_grants_is_told_that_devices_are_hidden(lab, visit):
@@ -199,6 +225,8 @@ def test_a_frozen_member_makes_the_page_stale_and_a_dead_one_takes_the_link_down
             expect(card(laser, tray)).to_contain_text("Not known")
         expect(card(page, "Link")).to_contain_text("Link down")
         expect(page).to_have_title(re.compile("^Link down"))
+        expect(page.get_by_role("list", name="Members")).to_have_text("c1 not known")
+        expect(page.get_by_role("contentinfo")).to_contain_text("Last connected to c1")
         button(page, "Stop facility").click()
         expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
     expect(headline(page)).to_have_text("No alarms")

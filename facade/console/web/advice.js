@@ -11,6 +11,7 @@ const ADVICE = {
   step_not_completed: "Choose again among the answers that the plan now offers.",
   "MHS.AUTH.HARDWARE_DISABLED": "An operator arms it, or lifts the lockout, on its page.",
   "MHS.CAPABILITY.INPUT_INVALID": "Correct the entry, and send it again.",
+  "MHS.DEVICE.OFFLINE": "See that its bench runs and that the instrument is connected.",
   "MHS.DEVICE.UNKNOWN": "The overview has every device that you may read.",
   "MHS.OPERATION.NOT_CANCELLABLE": "Let it finish, or stop the device.",
   "MHS.OUTCOME.TIMEOUT": "Look at the device before you send anything again.",

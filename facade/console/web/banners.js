@@ -4,7 +4,7 @@ import { useNow } from "./asking.js";
 import { facility, link, memberName, useIsLive } from "./facility.js";
 import { html } from "./html.js";
 import { route } from "./route.js";
-import { clock, duration, listed, pathOf } from "./text.js";
+import { capitalised, clock, duration, listed, pathOf } from "./text.js";
 import { useState } from "./vendor/hooks.js";
 import { Dismiss, Icon } from "./widgets.js";
 
@@ -31,8 +31,9 @@ export function LinkBanner() {
   if (state === "connecting" || (state === "live" && view?.hasQuorum)) return null;
   if (state === "live") {
     return html`
-      <${Banner} label="Link" tone="warn" headline="No quorum.">
-        ${memberName()} knows no leader. Readings and stops still work; commands, resets and decisions do not. The inbox and the record may be behind.
+      <${Banner} label="Link" tone="warn" headline="No quorum: running work may be cut.">
+        ${memberName()} knows no leader. Readings and stops still work; commands, resets and decisions do not.
+        Nobody can renew a session, so work and owned outputs go to their safe state as theirs run out. The inbox and the record may be behind.
       <//>`;
   }
   // The age is kept from screen readers, which would read the alert again every second.
@@ -43,17 +44,25 @@ export function LinkBanner() {
     <//>`;
 }
 
-/** About devices that were on or at work when their bench went quiet, and about the one whose page this is. */
+/**
+ * About the devices of a quiet bench, unless this page saw them off and idle just before; and about the one whose page this is.
+ * A page that was opened later knows nothing of them, and so warns of all.
+ */
 export function ContactBanner() {
   const [view, { page, rest }, isLive] = [facility.use(), route.use(), useIsLive()];
   if (!view || !isLive) return null;
   const active = [...view.lost].filter(([, { status }]) => status.output || status.running?.length);
-  const shown = [...view.devices.keys()].filter((id) => page === "device" && pathOf(id) === rest && !view.safety.has(id));
-  const ids = [...new Set([...active.map(([id]) => id), ...shown])];
-  if (!ids.length) return null;
-  const [at, verb] = [Math.max(...active.map(([, { at }]) => at)), active.length > 1 ? "were" : "was"];
-  const detail = active.length
-    ? `${listed(active.map(([id]) => pathOf(id)))} ${verb} on at ${clock(at)}, and may still be. A stop from here may not get through: go and look.`
-    : "Its bench does not answer, so its state is not known.";
-  return html`<${Banner} label="Contact" tone=${active.length ? "bad" : "warn"} headline="No contact with ${listed(ids.map(pathOf), 2)}.">${detail}<//>`;
+  const unheard = (/** @type {string} */ id) => !view.safety.has(id) && !view.lost.has(id);
+  const unknown = view.cluster.benches.filter((bench) => bench.devices.some(unheard)).map((bench) => bench.name);
+  const names = [...active.map(([id]) => pathOf(id)), ...unknown];
+  if (names.length) {
+    const [subject, verb] = active.length > 1 ? ["they", "were"] : ["it", "was"];
+    const headline = `No contact with ${listed(names, 2)}: ${unknown.length ? "anything there" : subject} may be on.`;
+    const isNamed = names.length <= 2 && !unknown.length;
+    const which = isNamed ? capitalised(subject) : listed(names.slice(0, active.length));
+    const past = active.length > 0 && `${which} ${verb} on at ${clock(Math.max(...active.map(([, { at }]) => at)))}. `;
+    return html`<${Banner} label="Contact" tone="bad" headline=${headline}>${past}A stop from here may not get through: go and look.<//>`;
+  }
+  const isShown = page === "device" && [...view.lost.keys()].some((id) => pathOf(id) === rest);
+  return isShown && html`<${Banner} label="Contact" tone="warn" headline="No contact with ${rest}.">Its bench does not answer, so its state is not known.<//>`;
 }

@@ -4,7 +4,7 @@
 import { me } from "./account.js";
 import { batch, call, errorOf } from "./api.js";
 import { doubtMember, failOver, learnMembers, member } from "./members.js";
-import { repeat } from "./repeat.js";
+import { pause, repeat } from "./repeat.js";
 import { Store } from "./store.js";
 import { QUERIES, viewOf } from "./view.js";
 import { Watch } from "./watch.js";
@@ -19,6 +19,7 @@ const FAIL_OVER_EVERY_MS = 500;
 /** A silent bench stretches the time between two answers to 4.5 s, and that must not look like a lost link. */
 const STALE_MS = 8000;
 const PATIENCE_MS = 15_000;
+const LOOK_EVERY_MS = 250;
 const SUMMARIES_EVERY_MS = 60_000;
 
 export const facility = new Store(/** @type {View | null} */ (null));
@@ -105,6 +106,20 @@ export function refresh() {
     });
   }
   return latest;
+}
+
+/**
+ * The device's status, from the first view after this moment that has it. Undefined if none comes in time.
+ * @type {(id: string, withinMs: number) => Promise<Safety | undefined>}
+ */
+export async function nextStatusOf(id, withinMs) {
+  const since = Date.now();
+  refresh();
+  while (Date.now() - since < withinMs) {
+    const view = facility.value;
+    if (view && view.askedAt >= since && view.safety.has(id)) return view.safety.get(id);
+    await pause(LOOK_EVERY_MS);
+  }
 }
 
 function markIfStale() {

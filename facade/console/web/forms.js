@@ -85,7 +85,7 @@ export function Confirm({ verb, subject, warning, needsReason, keep = "Keep it",
             <p>${warning}</p>
             <${Reason} required=${needsReason} />
             <div class="buttons">
-              <button class="danger">${verb}</button>
+              <button class="danger">${verb === "Cancel" ? "Yes, cancel it" : verb}</button>
               <button type="button" onClick=${() => setOpen(false)}>${keep}</button>
             </div>
           <//>`

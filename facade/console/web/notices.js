@@ -18,13 +18,14 @@ const lasts = (/** @type {News} */ { tone }) => tone !== "good" && tone !== "not
 const dismiss = (/** @type {News} */ news) => notices.set(notices.value.filter((it) => it !== news));
 
 /**
- * Good news goes by itself. Any other stays until it is dismissed.
- * @type {(tone: News["tone"], content: News["content"]) => void}
+ * Good news goes by itself. Any other stays until it is dismissed, or withdrawn with the function that this returns.
+ * @type {(tone: News["tone"], content: News["content"]) => () => void}
  */
 export function announce(tone, content) {
   const news = { key: ++announced, at: Date.now(), tone, content };
   notices.set([news, ...notices.value].slice(0, MOST));
   if (!lasts(news)) setTimeout(() => dismiss(news), GOOD_NEWS_MS);
+  return () => dismiss(news);
 }
 
 route.watch(() => notices.set(notices.value.filter(lasts)));

@@ -1,11 +1,12 @@
 // Releasing stops. A person sees each stop first, and releases only the ones that were shown.
 
 import { me } from "./account.js";
-import { stopInWords } from "./alarms.js";
+import { stopInWords, stopKey } from "./alarms.js";
 import { DEADLINE_MS, Failure, call, commandId, errorOf } from "./api.js";
 import { facility, refresh, useFacility } from "./facility.js";
 import { Form } from "./forms.js";
 import { html } from "./html.js";
+import { announce } from "./notices.js";
 import { dismissStopReport, stopPresses } from "./stop.js";
 import { counted, listed, naturally, pathOf } from "./text.js";
 import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
@@ -43,13 +44,20 @@ function grouped(entries) {
   return [...groups].map(([text, paths]) => ({ text, paths: [...new Set(paths)].sort(naturally) }));
 }
 
-/** @type {(status: Safety) => [string, string][]} */
-const eachStop = ({ device_id, estop }) => estop.stops.map((stop) => [device_id, stopInWords(stop)]);
+/** @type {(statuses: Safety[]) => [string, string][]} */
+function eachStop(statuses) {
+  const all = statuses.flatMap(({ device_id, estop }) => estop.stops.map((stop) => ({ device_id, stop, key: stopKey(stop) })));
+  return [...new Set(all.map((it) => it.key))].flatMap((key) => {
+    const alike = all.filter((it) => it.key === key);
+    const text = stopInWords(alike.map((it) => it.stop));
+    return alike.map((it) => /** @type {[string, string]} */ ([it.device_id, text]));
+  });
+}
 
 /** @param {{stops: Safety[]}} props */
 const StopList = ({ stops }) => html`
   <ul class="concerns">
-    ${grouped(stops.flatMap(eachStop)).map(
+    ${grouped(eachStop(stops)).map(
       ({ text, paths }) => html`<li><${Icon} tone="bad" /><div>Stopped ${text}<p class="aside">${listed(paths, 21)}</p></div></li>`,
     )}
   </ul>`;
@@ -69,14 +77,17 @@ export function Stops({ stops }) {
   async function releaseShown() {
     const refused = /** @type {[string, string][]} */ ([]);
     const presses = stopPresses();
+    let isLast = false;
     isHalted.current = false;
     setDone(0);
     const isWanted = () => !isHalted.current && presses === stopPresses();
     for (const [index, status] of (shown ?? []).entries()) {
       if (!isWanted()) break;
+      isLast = index + 1 === shown?.length;
       await release(status, isWanted).catch((thrown) => refused.push([status.device_id, errorOf(thrown).message]));
       setDone(index + 1);
     }
+    if (!isLast) announce("warn", html`<strong>The reset was cut short,</strong> and left some devices stopped.`);
     if (isWanted() && !refused.length) dismissStopReport();
     await refresh();
     refusedAt.current = new Map(refused.map(([id]) => [id, facility.value?.safety.get(id)?.estop.epoch]));
@@ -104,6 +115,7 @@ export function Stops({ stops }) {
       ${shown && html`
         <${Form} label="Reset" onSend=${releaseShown}>
           <p>Check that the cause is gone. Nothing resumes by itself, but commands will be taken again. The record will name ${me().id}.</p>
+          ${shown.length > 1 && html`<p class="aside">Stay on this page until it is done: leaving ends the reset.</p>`}
           <div class="buttons">
             <button class="primary">Reset ${counted(shown.length, "device")}</button>
             <button type="button" ref=${back} onClick=${leave}>Leave stopped</button>

@@ -3,6 +3,7 @@
 import { Access } from "./access/page.js";
 import { me, signOut } from "./account.js";
 import { Alarms } from "./alarm-list/page.js";
+import { raisedIn } from "./alarms.js";
 import { ContactBanner, LinkBanner } from "./banners.js";
 import { Device } from "./device/page.js";
 import { Evidence } from "./evidence/page.js";
@@ -72,6 +73,8 @@ export function Shell() {
   const [{ page, rest }, view, { state }] = [route.use(), facility.use(), link.use()];
   const [main, isFirst] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(true)];
   const [waiting, [tone, word]] = [view ? inboxCount(view) : 0, contactOf(state, view)];
+  /** @type {Record<string, number>} */
+  const counts = { inbox: waiting, alarms: view ? raisedIn(view).length : 0 };
   const { url } = member.use();
   const isOutdated = state === "stale" || state === "down";
 
@@ -99,7 +102,7 @@ export function Shell() {
           <nav aria-label="Pages">
             ${TABS.map((tab) => html`
               <a href="#/${tab}" aria-current=${PAGES.get(page)?.tab === tab ? "page" : null}>
-                ${capitalised(tab)}${tab === "inbox" && waiting > 0 && html` <span class="count">${waiting}</span>`}
+                ${capitalised(tab)}${counts[tab] > 0 && html` <span class="count">${counts[tab]}</span>`}
               </a>`)}
           </nav>
           <span class="who" title=${me().id}>${me().name}</span>
@@ -117,6 +120,6 @@ export function Shell() {
     </main>
     <footer>
       <${NotCertified} />
-      <p class="aside">Connected to <a href="${url}/">${memberName()}</a> · <a href="${url}/console/vendor/licences.txt" target="_blank">Licences</a></p>
+      <p class="aside">${isOutdated ? "Last connected" : "Connected"} to <a href="${url}/">${memberName()}</a> · <a href="${url}/console/vendor/licences.txt" target="_blank">Licences</a></p>
     </footer>`;
 }

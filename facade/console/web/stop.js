@@ -4,7 +4,7 @@ import { NO_ANSWER, callAnyMember, commandId, errorOf } from "./api.js";
 import { Banner } from "./banners.js";
 import { facility, memberName, refresh, useIsLive } from "./facility.js";
 import { html } from "./html.js";
-import { receiptLink } from "./route.js";
+import { receiptLink, route } from "./route.js";
 import { Store } from "./store.js";
 import { clock, counted, listed, pathOf, sentence } from "./text.js";
 
@@ -19,7 +19,9 @@ const URGE = "The stop is not confirmed. Use the physical stops.";
  * @property {number} [endedAt] When it was answered, failed or became slow.
  * @property {Receipt} [receipt]
  * @property {WireError} [error]
- * @property {Set<string>} madeSafe The devices that have confirmed it at some time. That says nothing of the present.
+ * @property {Map<string, number>} madeSafe When this page first heard that each device had confirmed it. That says nothing of the present.
+ * @property {Map<string, string[]>} latches The times of the stops that each device was last seen with.
+ * @property {Set<string>} wasReset A later stop of these is another stop, and does not bring this one back.
  */
 const attempt = new Store(/** @type {Attempt | null} */ (null));
 
@@ -39,16 +41,17 @@ export function sendStop(params) {
 
 /** Every press is sent: an earlier one may be stuck. Only the latest is reported. */
 export async function stopFacility() {
-  const [at, madeSafe] = [Date.now(), new Set()];
-  attempt.set({ at, madeSafe });
+  /** @type {Attempt} */
+  const pressed = { at: Date.now(), madeSafe: new Map(), latches: new Map(), wasReset: new Set() };
+  attempt.set(pressed);
   const report = (/** @type {Partial<Attempt>} */ news) => {
-    if (attempt.value?.madeSafe === madeSafe) attempt.set({ at, madeSafe, endedAt: Date.now(), ...news });
+    if (attempt.value?.madeSafe === pressed.madeSafe) attempt.set({ ...pressed, endedAt: Date.now(), ...news });
     refresh();
   };
   const slow = setTimeout(() => report({}), SLOW_MS);
   try {
     const receipt = await sendStop({});
-    for (const device of stoppedBy(receipt)) if (device.safe_state_achieved) madeSafe.add(device.device_id);
+    for (const device of stoppedBy(receipt)) if (device.safe_state_achieved) noteSafe(pressed, device.device_id);
     report({ receipt });
   } catch (thrown) {
     report({ error: errorOf(thrown) });
@@ -56,13 +59,23 @@ export async function stopFacility() {
   clearTimeout(slow);
 }
 
+/** @type {(attempt: Attempt, id: string) => void} */
+const noteSafe = ({ madeSafe }, id) => void madeSafe.set(id, madeSafe.get(id) ?? Date.now());
+
 const stoppedBy = (/** @type {Receipt | undefined} */ receipt) => receipt?.["x-vendor"]?.estop?.devices ?? [];
 const isSafe = (/** @type {Safety | undefined} */ status) => status?.estop.engaged && status.estop.confirmed && status.output?.state !== "switching_off";
 
 facility.watch((view) => {
   const latest = attempt.value;
   if (!view || !latest || view.askedAt < latest.at) return;
-  for (const [id, status] of view.safety) if (isSafe(status)) latest.madeSafe.add(id);
+  for (const [id, status] of view.safety) {
+    if (isSafe(status)) noteSafe(latest, id);
+    if (!latest.madeSafe.has(id)) continue;
+    // A reset takes all of a device's stops away, so this also finds one that fell between two views.
+    const [earlier, times] = [latest.latches.get(id), status.estop.stops.map((stop) => stop.engaged_at)];
+    if (earlier?.length && !earlier.some((time) => times.includes(time))) latest.wasReset.add(id);
+    latest.latches.set(id, times);
+  }
 });
 
 /** After this tab's own reset, there is nothing more to follow. */
@@ -90,7 +103,7 @@ function faultOf({ receipt, error = receipt?.error }) {
 
 /** @type {(attempt: Attempt, view: View | null, isLive: boolean) => Account} */
 function accountOf(latest, view, isLive) {
-  const { at, endedAt, receipt, madeSafe } = latest;
+  const { at, endedAt, receipt, madeSafe, wasReset } = latest;
   if (!endedAt) return { tone: "warn", headline: "Stopping…" };
   const ids = [...new Set([...stoppedBy(receipt).map((it) => it.device_id), ...(view?.devices.keys() ?? [])])];
   const names = (/** @type {string[]} */ ids) => listed(ids.map(pathOf));
@@ -104,8 +117,11 @@ function accountOf(latest, view, isLive) {
   const seesAll = present && present.devices.size > 0 && present.cluster.benches.every((bench) => bench.hidden_devices === 0);
   const namesAllFaults = receipt?.status === "completed" || stoppedBy(receipt).some((it) => !it.safe_state_achieved);
   if (!namesAllFaults && !seesAll) return { tone: "bad", headline: URGE, detail: faultOf(latest) };
-  if (!isLive) return { tone: "warn", headline: "The state is not known.", detail: `The stop was confirmed at ${clock(at)}, and there is no contact now.` };
-  if (!present) return { tone: "note", headline: `Stop confirmed at ${clock(at)}.` };
+  const past = wasReset.size
+    ? `${wasReset.size} of ${counted(ids.length, "device")} had been reset since the stop at ${clock(at)}`
+    : `Stop confirmed by ${clock(Math.max(at, ...madeSafe.values()))}`;
+  if (!isLive) return { tone: "warn", headline: "The state is not known.", detail: `${past}, and there is no contact now.` };
+  if (!present) return { tone: "note", headline: `${past}.` };
 
   const [hidden, seen] = [false, true].map((is) => ids.filter((id) => present.devices.has(id) === is));
   const unheard = seen.filter((id) => !statusOf(id));
@@ -118,13 +134,32 @@ function accountOf(latest, view, isLive) {
     (hidden.length > 0 || present.hidden > 0) && "What the devices that are hidden from you have done since is not known.",
   ].filter(Boolean).join(" ");
   if (unheard.length) return { tone: "warn", headline: `The state of ${counted(unheard.length, "device")} is not known.`, detail };
-  if (released.length) return { tone: "warn", headline: `Reset since the stop at ${clock(at)}.`, detail };
-  return { tone: "note", headline: `Stop confirmed at ${clock(at)}.`, detail };
+  const reset = new Set([...wasReset, ...released]).size;
+  if (reset) return { tone: "warn", headline: `${reset} of ${counted(ids.length, "device")} ${reset > 1 ? "were" : "was"} reset after the stop at ${clock(at)}.`, detail };
+  return { tone: "note", headline: `${past}.`, detail: `It was pressed at ${clock(at)}. ${detail}` };
+}
+
+/** What a tab that pressed no stop must know of those that others did. */
+function OthersStops() {
+  const [view, isLive, { page }] = [facility.use(), useIsLive(), route.use()];
+  const stopped = [...(view?.safety.values() ?? [])].filter((status) => status.estop.engaged);
+  if (!view || !isLive || !stopped.length) return null;
+  // When all that answer are stopped, the stop was most likely meant for the rest too.
+  const meant = stopped.length === view.safety.size ? [...view.devices.keys()] : stopped.map((status) => status.device_id);
+  const doubtful = meant.filter((id) => !isSafe(view.safety.get(id)));
+  if (doubtful.length) {
+    const headline = `${counted(doubtful.length, "device")} may not have stopped. Use the physical stops.`;
+    return html`<${Banner} label="Stopped devices" tone="bad" headline=${headline}>No safe state is known of ${listed(doubtful.map(pathOf))}.<//>`;
+  }
+  // These pages show stops themselves.
+  if (page === "overview" || page === "device") return null;
+  const headline = `${counted(stopped.length, "device is", "devices are")} stopped.`;
+  return html`<${Banner} label="Stopped devices" tone="warn" headline=${headline}><a href="#/overview">See why</a><//>`;
 }
 
 export function StopReport() {
   const [latest, view, isLive] = [attempt.use(), facility.use(), useIsLive()];
-  if (!latest) return null;
+  if (!latest) return html`<${OthersStops} />`;
   const { tone, headline, detail } = accountOf(latest, view, isLive);
   return html`
     <${Banner} label="Stop report" tone=${tone} headline=${headline} onDismiss=${dismissStopReport}>

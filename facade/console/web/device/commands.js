@@ -1,7 +1,7 @@
 // A command, from the press to its receipt. It goes on while the person is on another page.
 
 import { DEADLINE_MS, NO_ANSWER, commandId, errorOf, failure } from "../api.js";
-import { facility, refresh } from "../facility.js";
+import { facility, nextStatusOf, refresh } from "../facility.js";
 import { Store } from "../store.js";
 import { circumstancesOf } from "../view.js";
 import { endOf, isInProgress, receiptOf } from "../work/operations.js";
@@ -12,10 +12,13 @@ export const WRITE = "cap.device.configure.v1";
 const APPROVAL_WAIT_MS = 14 * 60_000;
 /** A long action answers `running` by then, and is followed. */
 const FIRST_ANSWER_MS = 1000;
+/** Long enough for the page to fail over, and for the members to elect a leader. */
+const ASKING_MS = 60_000;
 
 /**
  * @typedef {object} Command
- * @property {"sending" | "approval" | "running" | "ended" | "lost"} phase A lost one may have acted.
+ * @property {"sending" | "approval" | "asking" | "running" | "ended" | "lost"} phase
+ * One whose answer did not come is `asking` until its bench is heard, and then `lost` unless it runs. It may have acted.
  * @property {string} id
  * @property {Fields} input
  * @property {Receipt} [receipt]
@@ -86,6 +89,15 @@ export async function send(device, binding, input, needsPermit) {
     const error = errorOf(thrown);
     const isInDoubt = error.mhs_code === NO_ANSWER || error.mhs_code.startsWith("MHS.OUTCOME.");
     end = { phase: isSent && isInDoubt ? "lost" : "ended", error };
+  }
+  if (end.phase === "lost") {
+    // The session is kept meanwhile, because work that did begin would end with it.
+    report({ phase: "asking", error: end.error });
+    const status = await nextStatusOf(device_id, ASKING_MS);
+    if (status?.running?.some((it) => it.command_id === command_id)) {
+      report({ phase: "running" });
+      end = { phase: "ended", receipt: await endOf(/** @type {Receipt} */ ({ device_id, command_id, status: "running" })) };
+    }
   }
   // Only once this is done may the person close the tab and count on the output.
   const staysOn = await session.leaveOn();

@@ -2,17 +2,22 @@
 
 import { me } from "../account.js";
 import { call } from "../api.js";
-import { refresh } from "../facility.js";
+import { nextStatusOf, refresh } from "../facility.js";
 import { Confirm } from "../forms.js";
 import { html } from "../html.js";
 import { announce } from "../notices.js";
 import { listed, pathOf, tagged } from "../text.js";
 import { Badge, Card } from "../widgets.js";
 
-/** @type {(what: string, change: Promise<Api.CustodyChanged>) => Promise<void>} */
-async function carryOut(what, change) {
+const DAY_MS = 86_400_000;
+
+/** @type {(device_id: string, what: string, change: Promise<Api.CustodyChanged>) => Promise<void>} */
+async function carryOut(device_id, what, change) {
   const { pending } = await change.finally(refresh);
-  if (pending.length) announce("bad", html`<strong>${what} had NOT taken effect:</strong> ${listed(pending)} was away. It takes effect when the bench is back.`);
+  if (!pending.length) return;
+  const withdraw = announce("bad", html`<strong>${what} has NOT taken effect.</strong> It will when ${listed(pending)} is back.`);
+  // From then on, the device's own status says how things are.
+  nextStatusOf(device_id, DAY_MS).then((status) => status && withdraw());
 }
 
 /** @param {{device: Manifest, status?: Safety}} props */
@@ -21,7 +26,7 @@ export function Custody({ device: { device_id }, status }) {
   /** @type {(verb: string, subject: string, warning: string, change: (reason: string) => Promise<Api.CustodyChanged>) => unknown} */
   const offer = (verb, subject, warning, change) => me().isOperator && html`
     <${Confirm} key=${verb} verb=${verb} subject=${subject} warning=${warning} needsReason keep="Leave it"
-      onConfirm=${(/** @type {string} */ reason) => carryOut(`“${verb} ${subject}”`, change(reason))} />`;
+      onConfirm=${(/** @type {string} */ reason) => carryOut(device_id, `“${verb} ${subject}”`, change(reason))} />`;
   const arm = (/** @type {boolean} */ armed) => (/** @type {string} */ reason) => call("x-fabric.devices.arm", { device_id, armed, reason });
   /** @type {(locked: boolean, operator?: string) => (reason: string) => Promise<Api.CustodyChanged>} */
   const lock = (locked, operator) => (reason) => call("x-fabric.devices.lockout", { device_id, locked, reason, operator });

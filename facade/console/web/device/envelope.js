@@ -63,7 +63,7 @@ export function Safeguards({ device: { safety, profile }, status }) {
     <${Card} title="Safeguards">
       <${Facts} facts=${[
         ["Interlocks", interlocks.length ? interlocks : "None"],
-        ["Safe state", safety.safe_state.description],
+        ["Safe state", `Defined as “${safety.safe_state.description}”`],
         ["Physical stop", safety.estop.physical_ref],
         ["Notes", notes.length > 0 && notes.map((note) => html`<p>${note}</p>`)],
       ]} />

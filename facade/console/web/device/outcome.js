@@ -79,11 +79,11 @@ export function Outcome(props) {
     <//>`;
   }
   if (phase === "running") return html`<${UnderWay} ...${props} />`;
-  if (phase === "lost") {
+  if (phase === "asking" || phase === "lost") {
     return html`<${Notice} tone="warn">
       <p><strong>The outcome is not known:</strong> ${error?.message}. It may have acted, so do not send it again.</p>
       <p class="aside">Command <code>${command.id}</code></p>
-      <${Offer} label="Ask what happened" work=${() => inquire(device, binding, command)} />
+      ${phase === "asking" ? html`<p>Asking its bench…</p>` : html`<${Offer} label="Ask what happened" work=${() => inquire(device, binding, command)} />`}
     <//>`;
   }
   return receipt ? html`<${Ended} ...${props} receipt=${receipt} />` : html`<${Problem} error=${error} />`;

@@ -10,7 +10,7 @@ import { Stops } from "../reset.js";
 import { evidenceLink, historyLink } from "../route.js";
 import { pathOf } from "../text.js";
 import { circumstancesOf } from "../view.js";
-import { Card, ModeTag, Notice, Problem, Unloaded } from "../widgets.js";
+import { Card, ModeTag, Notice, Problem, Unloaded, withCode } from "../widgets.js";
 import { RunningWork } from "../work/running.js";
 import { commands, isUnderWay } from "./commands.js";
 import { Controls } from "./controls.js";
@@ -46,13 +46,13 @@ export function Device({ rest }) {
   const status = view.safety.get(device_id);
   // An old stop or alarm is still worth showing. An old “closed”, “armed” or “off” is not.
   const present = useIsLive() ? status : undefined;
-  const inForms = Object.values(commands.use()).map((command) => command?.id);
+  const inForms = Object.values(commands.use()).map((command) => (command?.phase === "lost" ? undefined : command?.id));
   const describe = () => call("mhs.devices.get", { device_id, include_state: false });
   /** @type {{answer?: Manifest, error?: WireError}} */
   const { answer: device, error } = useAnswer(describe, [], MANIFEST_EVERY_MS, [status?.mode, view.devices.has(device_id)]);
   if (!device || error?.mhs_code === "MHS.DEVICE.UNKNOWN") return html`<${Unloaded} title=${rest} error=${error} />`;
 
-  const alarms = status ? alarmsOf(status).filter(({ kind }) => !kind || kind === "outcome") : [];
+  const alarms = alarmsOf(view, device_id).filter(({ kind }) => kind === "listed" || (status && (!kind || kind === "outcome")));
   return html`
     <div class="heading">
       <h1>${rest}</h1>
@@ -62,10 +62,13 @@ export function Device({ rest }) {
       <p class="aside"><strong>${device.display_name}.</strong> ${device.profile.summary}</p>
     </div>
     ${alarms.map(({ tone, detail, kind }) => html`
-      <${Notice} tone=${tone}>${detail} ${kind === "outcome" && html`<a href="#/inbox">Resolve it in the inbox</a>`}<//>`)}
+      <${Notice} tone=${tone}>
+        ${withCode(detail)} ${kind === "outcome" && html`<a href="#/inbox">Resolve it in the inbox</a>`}
+        ${kind === "listed" && html`<a href="#/alarms">See the alarms</a>`}
+      <//>`)}
     <${Stops} stops=${status?.estop.engaged ? [status] : []} />
     <${RunningWork} device_id=${device_id} except=${inForms} />
-    <div class="columns device" key=${device.instance_id}>
+    <div class="columns device start" key=${device.instance_id}>
       <div>
         ${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}
         <${Limits} device=${device} status=${status} />

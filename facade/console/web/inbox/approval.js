@@ -5,7 +5,7 @@ import { Choices, Form, Reason } from "../forms.js";
 import { html } from "../html.js";
 import { announce } from "../notices.js";
 import { signed } from "../signing.js";
-import { actionOf, capitalised, duration, pathOf, unitSign, words } from "../text.js";
+import { actionOf, capitalised, duration, inBrief, pathOf, unitSign, words } from "../text.js";
 import { useLayoutEffect, useRef } from "../vendor/hooks.js";
 import { DeviceName, Facts, ModeTag, Table, Time, withCode } from "../widgets.js";
 import { ExactInput } from "./input.js";
@@ -68,7 +68,7 @@ export function ApprovalItem({ approval }) {
     hasDecided.current = true;
     try {
       const { state } = await signed("x-fabric.approvals.decide", { approval_id, approve: choice === "approve", reason: reason || null });
-      announce("good", `${STATES[state]}: ${title}.`);
+      announce("good", `${STATES[state]}: ${title}${plan ? "" : `, with ${inBrief(approval.input) || "no input"}`}.`);
     } catch (thrown) {
       hasDecided.current = await tellOfFailure(approval, title, choice === "deny", errorOf(thrown));
       if (!hasDecided.current) throw thrown;

@@ -36,7 +36,7 @@ function MainReading({ status }) {
 /** @param {{id: string, view: View}} props */
 function Tile({ id, view }) {
   const [status, summary] = [view.safety.get(id), view.devices.get(id)];
-  const [alarms, mode] = [alarmsOf(status), (status ?? summary)?.mode];
+  const [alarms, mode] = [alarmsOf(view, id), (status ?? summary)?.mode];
   const { tone, word } = alarms[0] ?? { tone: "good", word: "Clear" };
   const more = alarms.slice(1).filter((alarm) => alarm.tone !== "note").length;
   const user = status?.running?.[0]?.principal ?? status?.output?.principal ?? status?.lease?.principal;
@@ -45,7 +45,7 @@ function Tile({ id, view }) {
     <a class="tile ${tone}" href=${deviceLink(id)} title=${title}>
       <span class="head"><strong>${pathOf(id).split("/").slice(1).join("/")}</strong> ${mode && html`<${ModeTag} mode=${mode} />`}</span>
       <${MainReading} status=${status} />
-      <span class="state"><${Icon} tone=${tone} /> ${word}${more > 0 && ` +${more}`}</span>
+      <span class="state"><${Icon} tone=${tone} /> ${word}${more > 0 && `, and ${more} more`}</span>
       ${user && html`<span class="user aside">${user}</span>`}
     </a>`;
 }
@@ -57,7 +57,7 @@ export function Benches({ view }) {
   const wanted = filter.trim().toLowerCase();
   const fits = (/** @type {string} */ id) =>
     `${pathOf(id)} ${view.devices.get(id)?.display_name}`.toLowerCase().includes(wanted) &&
-    (!onlyAlarms || alarmsOf(view.safety.get(id)).some((alarm) => alarm.tone !== "note"));
+    (!onlyAlarms || alarmsOf(view, id).some((alarm) => alarm.tone !== "note"));
   const rows = view.cluster.benches
     .map((bench) => ({ bench, ids: bench.devices.filter(fits) }))
     .filter(({ ids }) => ids.length || !(wanted || onlyAlarms));

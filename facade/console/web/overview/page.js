@@ -20,7 +20,7 @@ function verdict(view, isLive, stops, concerns) {
   if (!isLive) return ["unknown", "The facility's state is not known"];
   const unconfirmed = stops.filter((status) => !status.estop.confirmed).length;
   if (unconfirmed) return ["bad", `${counted(unconfirmed, "device has", "devices have")} not confirmed a stop`];
-  const attention = `${counted(concerns.length, "thing needs", "things need")} attention`;
+  const attention = `${counted(concerns.reduce((sum, { count = 1 }) => sum + count, 0), "thing needs", "things need")} attention`;
   if (stops.length) return ["bad", `${counted(stops.length, "device is", "devices are")} stopped${concerns.length ? `; ${attention}` : ""}`];
   if (concerns.length) return [concerns[0].tone, attention];
   if (view.hidden) return ["unknown", `${counted(view.hidden, "device is", "devices are")} hidden from you`];
@@ -42,11 +42,15 @@ function Concerns({ concerns }) {
     <//>`;
 }
 
-/** @param {{statuses: Safety[]}} props */
-function Outputs({ statuses }) {
+function Outputs() {
+  const [view, isLive] = [useFacility(), useIsLive()];
+  const isInDoubt = (/** @type {Safety} */ { unreachable, estop }) => unreachable || (estop.engaged && !estop.confirmed);
+  const statuses = [...view.safety.values()];
+  const seesAll = isLive && isToldOfHidden(view) && !blindSpots(view).length && !statuses.some(isInDoubt);
   const on = statuses.flatMap(({ device_id, output }) => (output ? [{ device_id, output }] : []));
   on.sort((a, b) => naturally(a.device_id, b.device_id));
-  return on.length > 0 && html`
+  if (!on.length) return html`<${Card} title="What is on"><p class="aside">${seesAll ? "Nothing." : "Nothing that can be seen from here."}</p><//>`;
+  return html`
     <${Card} title="What is on">
       <ul class="concerns">
         ${on.map(({ device_id, output }) => html`
@@ -55,20 +59,21 @@ function Outputs({ statuses }) {
     <//>`;
 }
 
-/** @param {{cluster: Cluster}} props */
-const Members = ({ cluster }) => html`
+/** @param {{cluster: Cluster, isLive: boolean}} props */
+const Members = ({ cluster, isLive }) => html`
   <ul class="members" aria-label="Members">
     ${cluster.controls.map(({ name, online, voter }) => {
+      if (!isLive) return html`<li><${Badge} tone="unknown">${name} not known<//></li>`;
       const role = !online ? "offline" : name === cluster.leader ? "leader" : voter ? "follower" : "catching up";
       return html`<li><${Badge} tone=${!online ? "bad" : voter ? "good" : "warn"}>${name} ${role}<//></li>`;
     })}
   </ul>`;
 
 export function Overview() {
-  const view = useFacility();
+  const [view, isLive] = [useFacility(), useIsLive()];
   const { controls, benches } = view.cluster;
   const [concerns, stops] = [concernsOf(view), [...view.safety.values()].filter((status) => status.estop.engaged)];
-  const [[tone, headline], hidden] = [verdict(view, useIsLive(), stops, concerns), hiddenInWords(view)];
+  const [[tone, headline], hidden] = [verdict(view, isLive, stops, concerns), hiddenInWords(view)];
   const online = (/** @type {{online: boolean}[]} */ all) => all.filter((it) => it.online).length;
   const figures = [
     ["Members online", online(controls), controls.length],
@@ -80,7 +85,7 @@ export function Overview() {
     <div class="verdict ${tone}">
       <div>
         <h1 aria-live="polite"><${Icon} tone=${tone} />${headline}</h1>
-        <${Members} cluster=${view.cluster} />
+        <${Members} cluster=${view.cluster} isLive=${isLive} />
       </div>
       <dl>
         ${figures.map(([name, count, of]) => html`
@@ -90,6 +95,6 @@ export function Overview() {
     ${hidden && html`<${Notice} tone="warn">${hidden} ${view.hidden > 0 && html`<a href="#/access">Add a grant</a>`}<//>`}
     <${Stops} stops=${stops} />
     ${concerns.length > 0 && html`<${Concerns} concerns=${concerns} />`}
-    <div class="activity"><${RunningWork} /><${Outputs} statuses=${[...view.safety.values()]} /></div>
+    <div class="activity"><${RunningWork} /><${Outputs} /></div>
     <${Benches} view=${view} />`;
 }

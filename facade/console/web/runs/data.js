@@ -19,15 +19,17 @@ const LABEL_EVERY_MS = 5000;
 const REST_FOR_EACH_MS = 4;
 const SHOWN_ROWS = 8;
 const MAX_CELL_CHARS = 60;
+/** An instrument's own times come as text. */
+const TIMESTAMP = /^\d{4}-\d\d-\d\dT[\d:.]+Z$/;
 
 /** @typedef {import("./table.js").Run} Run */
 
 /** @type {(cell: unknown, column: Api.Column) => string} */
-function cellText(cell, { kind }) {
+function cellText(cell, { kind, name }) {
   if (cell === null) return "";
   if (Array.isArray(cell)) return counted(cell.length, "number");
   if (typeof cell === "number") return numeral(cell);
-  const text = kind === "time" ? clock(String(cell)) : String(cell);
+  const text = kind === "time" || (name.endsWith("_at") && TIMESTAMP.test(String(cell))) ? clock(String(cell)) : String(cell);
   return text.length > MAX_CELL_CHARS ? `${text.slice(0, MAX_CELL_CHARS)}…` : text;
 }
 

@@ -17,7 +17,7 @@ import { ProgressBar, extentOf, useProgress } from "./progress.js";
 /** @type {(what: string, receipt: Receipt, binding?: Binding) => void} */
 function announceEnd(what, receipt, binding) {
   const record = html`<a href=${receiptLink(receipt)}>Receipt</a>`;
-  if (receipt.status === "completed") return announce("warn", html`<strong>${what} completed</strong> before it could be cancelled. ${record}`);
+  if (receipt.status === "completed") return void announce("warn", html`<strong>${what} completed</strong> before it could be cancelled. ${record}`);
   const isSafe = receipt.cancellation?.safe_state_achieved;
   const ending = receipt.status === "cancelled" ? "was cancelled" : `ended as ${receipt.status}`;
   announce(isSafe ? "unknown" : "bad", html`<strong>${what} ${ending}${isSafe ? "" : ", and had not confirmed its stop"}.</strong> ${extentOf(receipt, binding)} ${record}`);
