@@ -7,8 +7,9 @@ from facility import Facility
 NUMBERS = itertools.count(1)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running_facility(tmp_path_factory):
+    """It ends with each file, because idle processes slow the tests of the other files."""
     with contextlib.closing(Facility(tmp_path_factory.mktemp("Labor für Öfen"), controls=3)) as it:
         yield it
 

@@ -2,15 +2,14 @@ import pytest
 from signing_in import Lab, Provider, Terminal
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def provider(tmp_path_factory):
     with Provider.start(tmp_path_factory.mktemp("provider")) as provider:
         yield provider
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def lab(tmp_path_factory, provider):
-    """Files that name the `GROUP` "sign_in" share it."""
     with Lab.up(tmp_path_factory.mktemp("sign_in") / "lab", provider) as lab:
         yield lab
 

@@ -7,7 +7,6 @@ import time
 import pytest
 from signing_in import REGISTER, Caller, eventually, http, node_script, refusal
 
-GROUP = "sign_in"
 WRITE = {"device_id": "b1/register", "patch": {"label": "agent"}}
 
 

@@ -12,7 +12,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from signing_in import PATIENCE_S, RECHECK_S, REGISTER, Caller, eventually, new_id, refusal
 
-GROUP = "sign_in"
 SDK = Path(__file__).parents[2] / "sdk/python/src"
 NIGHT = {"version": 1, "name": "night", "revision": "1"}
 WAIT = {"name": "wait", "delay_ms": 3_600_000}

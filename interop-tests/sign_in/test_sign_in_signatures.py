@@ -8,7 +8,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from signing_in import PATIENCE_S, REGISTER, Caller, Refused, eventually, refusal
 
-GROUP = "sign_in"
 LASER = "mhs://demo/b1/laser"
 
 
