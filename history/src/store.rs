@@ -241,8 +241,13 @@ impl Store {
                 resource: row.resource.clone(),
                 unit: field.unit,
             };
+            // A late read and the next one can end in the same millisecond. A time names one sample.
+            let at = match self.expected.get(&series) {
+                Some(it) if it.latest == row.at => row.at.plus(Duration::from_millis(1)),
+                _ => row.at,
+            };
             let expectation = Expectation {
-                latest: row.at,
+                latest: at,
                 period_ms: field.period_ms,
             };
             let previous = match field.cell {
@@ -250,8 +255,8 @@ impl Store {
                 _ => self.expected.insert(series.clone(), expectation),
             };
             let entry = Entry {
-                at: row.at,
-                since: previous.map_or(row.at, |it| it.latest),
+                at,
+                since: previous.map_or(at, |it| it.latest),
                 cell: field.cell,
                 quality: field.quality,
             };

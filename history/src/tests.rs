@@ -199,6 +199,18 @@ fn a_field_that_is_no_longer_sampled_ends_in_one_gap() {
 }
 
 #[test]
+fn two_samples_of_one_millisecond_are_both_kept_and_in_order() {
+    let folder = TempDir::new().unwrap();
+    let mut store = open(&folder, 0);
+    store.record(row(5, 1));
+    store.record(row(5, 2));
+    let kept = ask(&store, selection("temperature", 10)).samples;
+    let kept = Vec::from_iter(kept.into_iter().map(|it| (it.at, it.value)));
+    let next = at(5).plus(Duration::from_millis(1));
+    assert_eq!(kept, [(at(5), json!(1)), (next, json!(2))]);
+}
+
+#[test]
 fn a_crash_while_a_file_is_closed_doubles_no_sample() {
     let folder = TempDir::new().unwrap();
     let mut store = open(&folder, 0);
