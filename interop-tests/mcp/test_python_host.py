@@ -236,19 +236,25 @@ async def test_cancelling_the_call_stops_the_pump(facility, transport, mode, wit
         if len(seen) == 2:
             enough.set()
 
-    async with connect(facility, transport, facility.token("agent"), mode) as agent:
-        earlier = await newest_dose(agent)
-        async with anyio.create_task_group() as calls:
-            calls.start_soon(agent.call_tool, DOSE, slow(), None, note if with_progress else None)
-            await until_pump(facility, running=True)
-            if with_progress:
-                await enough.wait()
-                assert seen[0][0] < seen[1][0] < seen[1][1] == 100
-            calls.cancel_scope.cancel()
-        while (receipt := await newest_dose(agent)) == earlier:
-            await anyio.sleep(0.05)
-        assert receipt["status"] == "cancelled" and receipt["cancellation"]["safe_state_achieved"]
-        assert not facility.state("b1/pump")["running"]
+    try:
+        async with connect(facility, transport, facility.token("agent"), mode) as agent:
+            earlier = await newest_dose(agent)
+            async with anyio.create_task_group() as calls:
+                calls.start_soon(
+                    agent.call_tool, DOSE, slow(), None, note if with_progress else None
+                )
+                await until_pump(facility, running=True)
+                if with_progress:
+                    await enough.wait()
+                    assert seen[0][0] < seen[1][0] < seen[1][1] == 100
+                calls.cancel_scope.cancel()
+            while (receipt := await newest_dose(agent)) == earlier:
+                await anyio.sleep(0.05)
+    except* anyio.BrokenResourceError:
+        # The client raises this if the cancelled call's answer arrives while it is closing.
+        pass
+    assert receipt["status"] == "cancelled" and receipt["cancellation"]["safe_state_achieved"]
+    assert not facility.state("b1/pump")["running"]
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
