@@ -236,6 +236,7 @@ async def test_cancelling_the_call_stops_the_pump(facility, transport, mode, wit
         if len(seen) == 2:
             enough.set()
 
+    is_closing = False
     try:
         async with connect(facility, transport, facility.token("agent"), mode) as agent:
             earlier = await newest_dose(agent)
@@ -250,11 +251,14 @@ async def test_cancelling_the_call_stops_the_pump(facility, transport, mode, wit
                 calls.cancel_scope.cancel()
             while (receipt := await newest_dose(agent)) == earlier:
                 await anyio.sleep(0.05)
+            assert receipt["status"] == "cancelled"
+            assert receipt["cancellation"]["safe_state_achieved"]
+            assert not facility.state("b1/pump")["running"]
+            is_closing = True
     except* anyio.BrokenResourceError:
         # The client raises this if the cancelled call's answer arrives while it is closing.
-        pass
-    assert receipt["status"] == "cancelled" and receipt["cancellation"]["safe_state_achieved"]
-    assert not facility.state("b1/pump")["running"]
+        if not is_closing:
+            raise
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
